@@ -1,0 +1,73 @@
+"""Writing results so that a crash never leaves half a file, and keying them by their inputs."""
+
+import hashlib
+import json
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+MAX_NAME_BYTES = 150
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path, for a file or a folder, that becomes `path` on success."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".partial-{uuid.uuid4().hex[:12]}{path.suffix}")
+    try:
+        yield partial
+        if partial.is_dir() and path.exists():
+            shutil.rmtree(path)
+        partial.replace(path)
+    finally:
+        if partial.is_dir():
+            shutil.rmtree(partial)
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=1, allow_nan=False, ensure_ascii=False) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_bytes())
+
+
+def digest(*inputs: Any) -> str:
+    """A short key for plain values, and dataclasses of them."""
+    return hashlib.sha256(repr(inputs).encode()).hexdigest()[:20]
+
+
+def content_digest(path: Path | None) -> str | None:
+    if path is None:
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:20]
+
+
+def fingerprint(path: Path) -> tuple[str, int, int]:
+    """Identify a large file without reading it, wherever it is mounted."""
+    status = path.stat()
+    return path.name, status.st_size, int(status.st_mtime)
+
+
+def file_name(text: str) -> str:
+    """A name for one file or folder that cannot leave its parent, and differs as `text` does."""
+    name = "".join(
+        quote(letter, safe="") if letter in '/\\%<>:"|?*' or not letter.isprintable() else letter
+        for letter in text
+    )
+    if name.startswith("."):
+        name = "%2E" + name[1:]
+    if len(name.encode()) > MAX_NAME_BYTES:
+        name = f"{name[:30]}-{digest(text)}"
+    return name
