@@ -1,0 +1,81 @@
+"""Which header cell of a manifest is which column."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+from data_prep.errors import InputError
+
+# Each column's other spellings, in lower case and without spaces or punctuation.
+_FILE = r"s?(file|path|filename|filepath|name)?"
+_ID = r"(id|identifier|no|nr|num|number|code|name)?"
+_OUTLINE = r"(annotation|outline|mask)"
+SPELLINGS = {
+    "slide": r"(slide|wsi|image)(file|path|filename|filepath|name)?|file(name|path)?|path",
+    "slide_id": r"slide(id|identifier)",
+    "grade": r"(tumou?r|slide|histologic(al)?|who|edmondson(steiner)?)?grad(es?|ing)",
+    "annotation": rf"(rough|tumou?r)?{_OUTLINE}{_FILE}",
+    "exact_annotation": rf"(exact{_OUTLINE}?|{_OUTLINE}s?exact){_FILE}",
+    "patient": rf"(patient|subject|case)s?{_ID}|pat(id|no|nr)|pid",
+    "split": r"(data|dataset)?splits?|subset|partition|set",
+    "mpp": r"mpp(x|[uμ]m(px|pixel)?)?|(microns?|[uμ]m)(per)?(pixel|px)",
+    "features": rf"feature{_FILE}",
+}
+_OFTEN_MISTYPED = {name.replace("_", ""): name for name in SPELLINGS} | {"patientid": "patient"}
+
+
+def header_score(cells: Sequence[str]) -> int:
+    """How many known columns a row names. A header names `slide` or at least two others."""
+    named = {_column_named(cell) for cell in cells} - {None}
+    return len(named) if "slide" in named or len(named) > 1 else 0
+
+
+def find_columns(path: Path, header: Sequence[str]) -> dict[str, int]:
+    """The position of each known column. One that is doubled or mistyped is refused."""
+    named = [_column_named(cell) for cell in header]
+    positions: dict[str, int] = {}
+    for column in SPELLINGS:
+        candidates = [index for index, name in enumerate(named) if name == column]
+        exact = [index for index in candidates if _letters(header[index]) == _letters(column)]
+        candidates = exact or candidates
+        if len(candidates) > 1:
+            cells = " and ".join(repr(header[index]) for index in candidates)
+            raise InputError(
+                f"{path}: the columns {cells} could each be `{column}`. "
+                f"Give exactly one of them the name `{column}`."
+            )
+        if candidates:
+            positions[column] = candidates[0]
+    typos = [
+        f"the column {cell!r} looks like `{column}`"
+        for cell, name in zip(header, named, strict=True)
+        for spelling, column in _OFTEN_MISTYPED.items()
+        if name is None and column not in positions and _is_one_slip(_letters(cell), spelling)
+    ]
+    if typos:
+        raise InputError(
+            f"{path}: {'; '.join(typos)}. Correct the header, or rename the column if it means "
+            "something else."
+        )
+    return positions
+
+
+def _letters(cell: str) -> str:
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", cell).casefold())
+
+
+def _column_named(cell: str) -> str | None:
+    letters = _letters(cell)
+    return next((name for name, form in SPELLINGS.items() if re.fullmatch(form, letters)), None)
+
+
+def _is_one_slip(typed: str, meant: str) -> bool:
+    """Whether one letter was added, dropped, changed or moved."""
+    if abs(len(typed) - len(meant)) > 1:
+        return False
+
+    def shortened(word: str) -> set[str]:
+        return {word[:index] + word[index + 1 :] for index in range(len(word) + 1)}
+
+    return bool(shortened(typed) & shortened(meant))

@@ -1,0 +1,72 @@
+"""The settings for reading outlines. Free of heavy imports, so that `--help` stays quick."""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from data_prep.errors import InputError
+from data_prep.grades import parse_grade
+
+
+class Meaning(NamedTuple):
+    """What a shape says of the tissue under it."""
+
+    role: Literal["tumour", "benign", "ignore", "region", "skip"]
+    grade: int | None = None  # for tumour; None stands for the slide's grade
+
+
+TUMOUR = Meaning("tumour")
+BENIGN = Meaning("benign")
+IGNORE = Meaning("ignore")
+REGION = Meaning("region")
+SKIP = Meaning("skip")
+CHOICES = "tumour, benign, a grade such as G3, ignore, region or skip"
+
+_MEANINGS = {m.role: m for m in (TUMOUR, BENIGN, IGNORE, REGION, SKIP)} | {"tumor": TUMOUR}
+
+
+@dataclass(frozen=True)
+class OutlineRules:
+    # What the user's own class names, shape names or layer ids mean: "Layer 1=tumour,2=benign".
+    classes: str = ""
+    # QuPath counts pixels from the corner of the slide's bounds, not from that of level 0.
+    qupath_bounds: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.classes, str):
+            raise InputError('`outlines.classes` must be text, such as "Layer 1=tumour,2=benign".')
+        if not isinstance(self.qupath_bounds, bool):
+            raise InputError("`outlines.qupath_bounds` must be True or False.")
+        self.mapping()
+
+    def mapping(self) -> dict[str, Meaning]:
+        """`classes`, by `name_key`."""
+        meanings: dict[str, Meaning] = {}
+        for entry in filter(str.strip, self.classes.split(",")):
+            name, _, value = entry.rpartition("=")
+            key, meaning = name_key(name), _parse_meaning(value)
+            if not key or meaning is None:
+                raise InputError(
+                    f"`outlines.classes` has the entry {entry.strip()!r}. Write NAME=MEANING, "
+                    f"with commas between entries; a meaning is {CHOICES}."
+                )
+            if meanings.setdefault(key, meaning) != meaning:
+                raise InputError(f"`outlines.classes` gives {key!r} two meanings. Keep one.")
+        return meanings
+
+
+def name_key(name: str) -> str:
+    """A name without regard to case or spacing. A comma cannot be typed in a mapping's name."""
+    return re.sub(r"[\s,]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+
+
+def of_grade(grade: int) -> Meaning:
+    return Meaning("tumour", grade) if grade else BENIGN
+
+
+def _parse_meaning(text: str) -> Meaning | None:
+    word = name_key(text).removesuffix("*")
+    # A bare number is refused, since in "tumour=1" the two sides have changed places.
+    grade = parse_grade(word) if word.startswith("g") else None
+    return _MEANINGS.get(word) if grade is None else of_grade(grade)

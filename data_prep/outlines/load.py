@@ -1,0 +1,100 @@
+"""Reading an outline file of any format, which is told by its content."""
+
+import gzip
+import os
+import zlib
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import shapely
+
+from data_prep.errors import InputError
+from data_prep.outline_rules import OutlineRules
+from data_prep.outlines import limits, mask
+from data_prep.outlines.asap import read_asap
+from data_prep.outlines.classes import interpret
+from data_prep.outlines.frame import SlideFrame, SlideLike, frame_of, qupath_origin
+from data_prep.outlines.imagescope import read_imagescope
+from data_prep.outlines.ndpa import read_ndpa
+from data_prep.outlines.outline import Outline, compose
+from data_prep.outlines.qupath import read_qupath
+from data_prep.outlines.safe_xml import parse_xml
+from data_prep.outlines.shapes import Shape
+
+_DEFAULT_RULES = OutlineRules()
+_GZIP_SIGNATURE = b"\x1f\x8b"
+_MARKS_AND_SPACE = b"\xef\xbb\xbf\xff\xfe\0 \t\r\n"
+_FORMATS = "Give QuPath GeoJSON, ASAP or ImageScope XML, NDPA, or a PNG or TIFF mask."
+
+
+def load_outline(
+    path: str | os.PathLike[str], slide: SlideLike = None, rules: OutlineRules = _DEFAULT_RULES
+) -> Outline:
+    """Everything that an outline file says of its slide, in level-0 pixels."""
+    frame = frame_of(slide)
+    try:
+        with np.errstate(all="ignore"):  # absurd coordinates overflow on the way to their refusal
+            return _load(Path(path), frame, rules)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from error
+    except shapely.errors.GEOSException as error:
+        raise InputError(f"{path}: has a shape beyond repair ({error}). Draw it again.") from error
+
+
+def read_outline(
+    path: str | os.PathLike[str], slide: SlideLike = None, rules: OutlineRules = _DEFAULT_RULES
+) -> shapely.Geometry:
+    """The tumour in an outline file, in level-0 pixels.
+
+    NDPA files and masks need `slide`, as does GeoJSON that was drawn on a slide with bounds.
+    """
+    return load_outline(path, slide, rules).tumour
+
+
+def _load(path: Path, slide: SlideFrame | None, rules: OutlineRules) -> Outline:
+    with path.open("rb") as file:
+        signature = file.read(4)
+    if signature in mask.SIGNATURES:
+        return Outline(mask.read_mask(path, signature == mask.PNG_SIGNATURE, slide))
+    content = _read_bytes(path, signature.startswith(_GZIP_SIGNATURE))
+    first = content.lstrip(_MARKS_AND_SPACE)[:1]
+    if first in (b"{", b"["):
+        shapes, made_by_model = read_qupath(content, qupath_origin(slide, rules))
+    elif first == b"<":
+        shapes = list(islice(_xml_shapes(content, slide), limits.MAX_SHAPES + 1))
+        made_by_model = False
+    else:
+        raise InputError(f"is {'not an outline' if first else 'empty'}. {_FORMATS}")
+    limits.check_shapes(len(shapes))
+    meanings = interpret(dict.fromkeys(shape.label for shape in shapes), rules)
+    return compose(shapes, meanings, made_by_model)
+
+
+def _read_bytes(path: Path, is_gzipped: bool) -> bytes:
+    remedy = "Export annotations only, without cells or detections."
+    limits.check_limit(path.stat().st_size, limits.MAX_FILE_BYTES, "bytes", remedy)
+    try:
+        with gzip.open(path) if is_gzipped else path.open("rb") as file:
+            content = file.read(limits.MAX_FILE_BYTES + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"is a damaged gzip file ({error}). Copy or export it again.") from error
+    limits.check_limit(len(content), limits.MAX_FILE_BYTES, "bytes once unpacked", remedy)
+    return content
+
+
+def _xml_shapes(content: bytes, slide: SlideFrame | None) -> Iterator[Shape]:
+    root = parse_xml(content)
+    if root.tag == "ASAP_Annotations":
+        return read_asap(root)
+    if root.tag == "annotations" and all(child.tag == "ndpviewstate" for child in root):
+        return read_ndpa(root, slide)
+    # Other programs use the same root, and their files must not read as "no tumour".
+    layers = root.findall("Annotation")
+    has_regions = any(layer.find("Regions") is not None for layer in layers)
+    if root.tag == "Annotations" and (has_regions or not any(map(len, root))):
+        return read_imagescope(root)
+    raise InputError(f"is XML of an unknown kind, with the root <{root.tag:.60}>. {_FORMATS}")

@@ -1,0 +1,123 @@
+"""GeoJSON, as every version of QuPath writes it."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from data_prep.errors import InputError
+from data_prep.outlines import limits
+from data_prep.outlines.shapes import Label, Shape, as_points, make_shapes
+
+# A measurement on each object, because QuPath keeps those from import to export and drops
+# properties that it does not know. Also a member of the collection, which may be empty.
+MODEL_MARK = "Made by a model"
+
+_NOT_OUTLINES = {"cell", "detection", "tile", "tmacore", "tma_core", "root"}
+_LEGACY_IDS = [f"Path{kind}Object" for kind in ("Cell", "Detection", "Tile", "Root")]
+_WITHOUT_AREA = ("Point", "MultiPoint", "LineString", "MultiLineString")
+# The last two come from other programs. Read as names, they keep a mix from passing as tumour.
+_NAME_KEYS = ("name", "label", "class")
+
+Json = dict[str, Any]
+
+
+def read_qupath(content: bytes, origin: tuple[int, int]) -> tuple[list[Shape], bool]:
+    """The shapes, moved by `origin`, and whether a model made any."""
+    document = _parse(content)
+    made_by_model = isinstance(document, dict) and MODEL_MARK in document
+    shapes: list[Shape] = []
+    offset = np.array(origin)
+    for feature, properties in _features(document):
+        if not _is_annotation(feature, properties):
+            continue
+        made_by_model = made_by_model or _has_model_mark(properties.get("measurements"))
+        name = next((properties[key] for key in _NAME_KEYS if properties.get(key) is not None), "")
+        label = Label(_classes(properties.get("classification")), str(name))
+        for rings in _polygons(feature["geometry"]):
+            shell, *holes = (as_points(ring) + offset for ring in rings)
+            shapes += make_shapes(label, shell, holes)
+            limits.check_shapes(len(shapes))
+    return shapes, made_by_model
+
+
+def _parse(content: bytes) -> Any:
+    limits.check_vertices(content.count(b"["))
+    try:
+        return json.loads(content)
+    except RecursionError:
+        limits.check_nesting(limits.MAX_NESTING + 1)
+    except UnicodeDecodeError as error:
+        raise InputError("is not UTF-8 text. Save it as UTF-8, or export it again.") from error
+    except ValueError as error:
+        raise InputError(f"is not valid JSON ({error}). Export it again.") from error
+
+
+def _not_geojson(fault: str) -> InputError:
+    return InputError(f"is not GeoJSON: {fault}. Use QuPath's 'Export objects as GeoJSON'.")
+
+
+def _list(value: Any, what: str) -> list[Any]:
+    if not isinstance(value, list):
+        raise _not_geojson(f"`{what}` is not a list")
+    return value
+
+
+def _features(node: Any, depth: int = 0) -> Iterator[tuple[Json, Json]]:
+    """Each feature and its properties."""
+    limits.check_nesting(depth)
+    if isinstance(node, list):
+        children = node
+    elif not isinstance(node, dict):
+        raise _not_geojson("a feature is not an object")
+    elif "features" in node:
+        children = _list(node["features"], "features")
+    else:
+        feature = node if "geometry" in node else {"geometry": node}
+        properties = node.get("properties") or {}
+        if not isinstance(properties, dict):
+            raise _not_geojson("`properties` is not an object")
+        yield feature, properties
+        children = _list(properties.get("childObjects") or [], "childObjects")
+    for child in children:
+        yield from _features(child, depth + 1)
+
+
+def _is_annotation(feature: Json, properties: Json) -> bool:
+    if feature.get("id") in (*_LEGACY_IDS, "TMACoreObject"):
+        return False
+    kind = properties.get("objectType") or properties.get("object_type")
+    return str(kind).strip().lower() not in _NOT_OUTLINES
+
+
+def _has_model_mark(measurements: Any) -> bool:
+    if isinstance(measurements, list):  # before QuPath 0.4
+        return any(isinstance(m, dict) and m.get("name") == MODEL_MARK for m in measurements)
+    return isinstance(measurements, dict) and MODEL_MARK in measurements
+
+
+def _classes(classification: Any) -> tuple[str, ...]:
+    if isinstance(classification, dict):
+        if classification and not classification.keys() & {"name", "names"}:
+            raise _not_geojson("a `classification` has no `name`")
+        classification = classification.get("name") or classification.get("names")
+    if isinstance(classification, list):
+        classification = ": ".join(map(str, classification))
+    name = "" if classification is None else str(classification).strip()
+    return () if name.lower() in ("", "none", "unclassified") else (name,)
+
+
+def _polygons(geometry: Any, depth: int = 0) -> Iterator[list[Any]]:
+    """The rings of each polygon."""
+    limits.check_nesting(depth)
+    kind = geometry.get("type") if isinstance(geometry, dict) else None
+    if kind == "GeometryCollection":
+        for member in _list(geometry.get("geometries"), "geometries"):
+            yield from _polygons(member, depth + 1)
+    elif kind in ("Polygon", "MultiPolygon"):
+        coordinates = _list(geometry.get("coordinates"), "coordinates")
+        polygons = [coordinates] if kind == "Polygon" else coordinates
+        yield from (rings for rings in polygons if _list(rings, "coordinates"))
+    elif geometry is not None and kind not in _WITHOUT_AREA:
+        raise _not_geojson(f"a geometry has the type {kind!r:.40}")
