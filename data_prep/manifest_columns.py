@@ -10,19 +10,26 @@ from data_prep.errors import InputError
 # Each column's other spellings, in lower case and without spaces or punctuation.
 _FILE = r"s?(file|path|filename|filepath|name)?"
 _ID = r"(id|identifier|no|nr|num|number|code|name)?"
-_OUTLINE = r"(annotation|outline|mask)"
+_OUTLINE = r"(annotation|outline|tumou?rmask)"
 SPELLINGS = {
     "slide": r"(slide|wsi|image)(file|path|filename|filepath|name)?|file(name|path)?|path",
     "slide_id": r"slide(id|identifier)",
     "grade": r"(tumou?r|slide|histologic(al)?|who|edmondson(steiner)?)?grad(es?|ing)",
     "annotation": rf"(rough|tumou?r)?{_OUTLINE}{_FILE}",
-    "exact_annotation": rf"(exact{_OUTLINE}?|{_OUTLINE}s?exact){_FILE}",
+    "exact_annotation": rf"(exact({_OUTLINE}|mask)?|{_OUTLINE}s?exact){_FILE}",
     "patient": rf"(patient|subject|case)s?{_ID}|pat(id|no|nr)|pid",
     "split": r"(data|dataset)?splits?|subset|partition|set",
     "mpp": r"mpp(x|[uμ]m(px|pixel)?)?|(microns?|[uμ]m)(per)?(pixel|px)",
     "features": rf"feature{_FILE}",
 }
-_OFTEN_MISTYPED = {name.replace("_", ""): name for name in SPELLINGS} | {"patientid": "patient"}
+# Headers that may or may not mean the column: a mask can be of tissue, a resolution of 40x.
+DOUBTFUL = {
+    "annotation": rf"(mask|xml|geojson|anno|annot){_FILE}|annotations?(xml|json|geojson|mask)",
+    "exact_annotation": rf"(precise|fine|detailed|refined){_OUTLINE}{_FILE}|exact(an|out|xml).*",
+    "patient": r".*(patient|participant|donor)(id|barcode|uuid|key)|participant|donor",
+    "split": r".+split|split.+|train(val)?test",
+    "mpp": r"mpp.+|resolution.*|pixel(size|spacing).*",
+}
 
 
 def header_score(cells: Sequence[str]) -> int:
@@ -38,7 +45,9 @@ def find_columns(path: Path, header: Sequence[str]) -> dict[str, int]:
     for column in SPELLINGS:
         candidates = [index for index, name in enumerate(named) if name == column]
         exact = [index for index in candidates if _letters(header[index]) == _letters(column)]
-        candidates = exact or candidates
+        # `patient_id` goes before `case_id`.
+        close = [i for i in candidates if _letters(header[i]).startswith(_letters(column))]
+        candidates = exact or close or candidates
         if len(candidates) > 1:
             cells = " and ".join(repr(header[index]) for index in candidates)
             raise InputError(
@@ -50,8 +59,8 @@ def find_columns(path: Path, header: Sequence[str]) -> dict[str, int]:
     typos = [
         f"the column {cell!r} looks like `{column}`"
         for cell, name in zip(header, named, strict=True)
-        for spelling, column in _OFTEN_MISTYPED.items()
-        if name is None and column not in positions and _is_one_slip(_letters(cell), spelling)
+        for column in SPELLINGS
+        if name is None and column not in positions and _resembles(_letters(cell), column)
     ]
     if typos:
         raise InputError(
@@ -68,6 +77,13 @@ def _letters(cell: str) -> str:
 def _column_named(cell: str) -> str | None:
     letters = _letters(cell)
     return next((name for name, form in SPELLINGS.items() if re.fullmatch(form, letters)), None)
+
+
+def _resembles(letters: str, column: str) -> bool:
+    if column in DOUBTFUL and re.fullmatch(DOUBTFUL[column], letters):
+        return True
+    endings = {"patient": ("", "id"), "annotation": ("", "s", "path", "file")}.get(column, ("",))
+    return any(_is_one_slip(letters, _letters(column) + ending) for ending in endings)
 
 
 def _is_one_slip(typed: str, meant: str) -> bool:

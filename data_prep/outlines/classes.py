@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from data_prep.errors import InputError
-from data_prep.outline_rules import CHOICES, TUMOUR, Meaning, OutlineRules, name_key
+from data_prep.outline_rules import CHOICES, SKIP, TUMOUR, Meaning, OutlineRules, name_key
 from data_prep.outlines.shapes import Label
 from data_prep.outlines.vocabulary import is_automatic, known_meaning
 
@@ -38,7 +38,7 @@ def _meaning(label: Label, mapping: Mapping[str, Meaning]) -> Meaning | None:
         return None if _has_class(label) else mapping.get(UNCLASSIFIED)
     found = [meaning for meaning in (*by_classes, by_layer) if meaning]
     if by_name and found and by_name.role != found[0].role:
-        return None
+        return SKIP if found[0] == SKIP else None
     found = [by_name, *found] if by_name else found
     if not found:
         return mapping.get(UNCLASSIFIED)

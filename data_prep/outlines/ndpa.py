@@ -15,7 +15,8 @@ _OFFSETS = ("hamamatsu.XOffsetFromSlideCentre", "hamamatsu.YOffsetFromSlideCentr
 
 def read_ndpa(root: Element, slide: SlideFrame | None) -> Iterator[Shape]:
     to_pixels = _nanometres_to_pixels(slide)
-    closed, lines = [], []
+    closed: list[Stroke] = []
+    lines: list[Stroke] = []
     for view in root.iter("ndpviewstate"):
         title = view.findtext("title", "").strip()
         unit = view.findtext("coordformat", "").strip().lower()

@@ -57,7 +57,8 @@ def _pair_ends(strokes: Sequence[Stroke]) -> dict[int, int]:
     gaps, others = KDTree(ends).query(ends, k=_NEIGHBOURS, distance_upper_bound=MAX_GAP_PX)
     near = np.isfinite(gaps)
     partners: dict[int, int] = {}
-    for _, end, other in sorted(zip(gaps[near], np.nonzero(near)[0], others[near], strict=True)):
+    pairs = np.column_stack([np.nonzero(near)[0], others[near]])
+    for end, other in pairs[np.argsort(gaps[near], kind="stable")].tolist():
         names = {strokes[index // 2].name.strip().casefold() for index in (end, other)} - {""}
         if end != other and end not in partners and other not in partners and len(names) < 2:
             partners[end], partners[other] = other, end

@@ -23,7 +23,7 @@ def _row_edges(padded: np.ndarray) -> np.ndarray:
     # Signed, so that an edge also ends where two pixels touch only at a corner.
     corners = np.diff(np.diff(padded, axis=0), axis=1)
     limits.check_limit(
-        np.count_nonzero(corners),
+        int(np.count_nonzero(corners)),
         limits.MAX_MASK_CORNERS,
         "corners in its mask",
         "Remove speckle from it, or save it at a coarser downsample.",
