@@ -57,12 +57,13 @@ def read_manifest(
         if column not in positions:
             found = ", ".join(repr(cell) for cell in table.header if cell)
             raise InputError(f"{path}: has no `{column}` column, only {found}. Add it.")
-    if not table.rows:
+    rows = {number: row for number, row in table.rows.items() if not _is_total(row)}
+    if not rows:
         raise InputError(f"{path}: lists no slides. Add a row for each under the header.")
 
     cases, problems = [], []
     width = len(table.header)
-    for number, row in table.rows.items():
+    for number, row in rows.items():
         cells = row + [""] * (width - len(row))
         known = {column: cells[position] for column, position in positions.items()}
         values, faults = _parse_row(known, path.absolute().parent, need_grade, check_files)
@@ -79,6 +80,13 @@ def read_manifest(
         lines = [f"  row {number}: {fault}" for number, fault in sorted(problems)]
         raise InputError("\n".join([f"{path}: correct these rows.", *lines]))
     return _one_spelling_per_patient(cases)
+
+
+def _is_total(row: list[str]) -> bool:
+    """A spreadsheet's summary row: its label, and otherwise only numbers."""
+    label, *rest = filter(None, row)
+    is_labelled = label.lower().removesuffix(":") in ("total", "totals", "grand total", "sum")
+    return is_labelled and all(re.fullmatch(r"[0-9.,]+", cell) for cell in rest)
 
 
 def _parse_row(
@@ -138,6 +146,10 @@ def _mpp(text: str) -> float:
 def _file(text: str, folder: Path) -> Path:
     if re.search(r"[\0\r\n]", text):
         raise ValueError("give one path, without line breaks")
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError as error:
+        raise ValueError("this locale cannot name such a file; set PYTHONUTF8=1") from error
     portable = text.replace("\\", "/")
     if portable[0] == portable[-1] == '"':  # as Windows' "Copy as path" gives it
         portable = portable[1:-1]

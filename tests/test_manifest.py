@@ -86,6 +86,7 @@ SAVED_FORMS = {
     "quoted path": CLEAN.replace("slides/a.svs", '"""slides/a.svs"""'),
     "spaces after commas": CLEAN.replace(",", ", "),
     "repeated header": CLEAN + CLEAN.splitlines()[0],
+    "total row": CLEAN + "Total,2,,0.75\n",
     "units": CLEAN.replace("0.25", "0.25 µm/px"),
 }
 

@@ -208,6 +208,12 @@ def test_qupath_counts_from_the_bounds(tmp_path):
     assert_same(load(tmp_path, asap(asap_shape(SQUARE)), slide).tumour, SQUARE)
 
 
+def test_the_slide_given_as_a_path(tmp_path):
+    Image.fromarray(RING).save(tmp_path / "mask.png")
+    Image.new("RGB", (400, 200), "pink").save(tmp_path / "slide.png")
+    assert read_outline(tmp_path / "mask.png", str(tmp_path / "slide.png")).area == 9600
+
+
 def test_asap_grade_from_an_outer_group(tmp_path):
     outline = load(tmp_path, asap(asap_shape(SQUARE, "Tumor"), parents=[("Tumor", "G3")]))
     assert list(outline.graded) == [3]

@@ -77,13 +77,17 @@ def _describe(label: Label) -> tuple[str, str]:
     if label.layer:
         layer = " ".join([f"layer {label.layer}", *map(repr, label.classes)])
         if name and not name.isdigit():
-            return f"the name {name!r} in {layer}", name.replace(",", " ")
+            return f"the name {name!r} in {layer}", _as_typed(name)
         return layer, label.layer
     if label.classes:
-        return f"the class {label.classes[0]!r}", label.classes[0].replace(",", " ")
+        return f"the class {label.classes[0]!r}", _as_typed(label.classes[0])
     if name:
-        return f"the name {name!r} without a class", name.replace(",", " ")
+        return f"the name {name!r} without a class", _as_typed(name)
     return "unclassified shapes", UNCLASSIFIED
+
+
+def _as_typed(name: str) -> str:
+    return " ".join(name.replace(",", " ").split())
 
 
 def _listed(texts: list[str]) -> str:
