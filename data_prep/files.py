@@ -6,11 +6,13 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 MAX_NAME_BYTES = 150
+RECORDED_LIBRARIES = ("tnf-jax", "jax", "flax", "optax", "orbax-checkpoint", "openslide-bin")
 
 
 @contextmanager
@@ -71,3 +73,12 @@ def file_name(text: str) -> str:
     if len(name.encode()) > MAX_NAME_BYTES:
         name = f"{name[:30]}-{digest(text)}"
     return name
+
+
+def library_versions() -> dict[str, str]:
+    """Stored beside each result, so that it can be made again."""
+    return {
+        name: installed.version
+        for name in RECORDED_LIBRARIES
+        for installed in distributions(name=name)
+    }

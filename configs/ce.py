@@ -1,0 +1,11 @@
+"""ResNet18 with cross-entropy: the baseline."""
+
+from ml_collections import ConfigDict
+
+from tnf_jax.config_files import default_config
+
+
+def get_config() -> ConfigDict:
+    config = default_config()
+    config.loss.name = "ce"
+    return config

@@ -1,0 +1,11 @@
+"""Baseline: a learned confusion matrix (Tanno et al. 2019)."""
+
+from ml_collections import ConfigDict
+
+from tnf_jax.config_files import default_config
+
+
+def get_config() -> ConfigDict:
+    config = default_config()
+    config.loss.name = "cm"
+    return config

@@ -1,0 +1,11 @@
+"""The NR loss with a constant α."""
+
+from ml_collections import ConfigDict
+
+from tnf_jax.config_files import default_config
+
+
+def get_config() -> ConfigDict:
+    config = default_config()
+    config.loss.name = "cnr"
+    return config

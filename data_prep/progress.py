@@ -1,0 +1,68 @@
+"""Progress bars and messages. Text is printed as it is, since slide names can look like markup."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from data_prep.errors import InputError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+LOG_INTERVAL_S = 30
+console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def say(text: str) -> None:
+    console.print(text)
+
+
+@contextmanager
+def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
+    """Yield a function to call after each step. A log file gets a line now and then, not a bar."""
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
+        task = bar.add_task(title, total=total, completed=done)
+        logged = time.monotonic()
+
+        def advance() -> None:
+            nonlocal logged
+            bar.advance(task)
+            completed = int(bar.tasks[0].completed)
+            if bar.disable and (completed == total or time.monotonic() > logged + LOG_INTERVAL_S):
+                logged = time.monotonic()
+                say(f"{title}: {completed}/{total}")
+
+        yield advance
+
+
+def each_slide(
+    title: str, function: Callable[[Item], Result], items: Sequence[Item], threads: int
+) -> list[Result | InputError]:
+    """Work on slides side by side. One that fails leaves its error in place of its result."""
+    if not items:
+        return []
+    with progress(title, len(items)) as advance:
+
+        def attempt(item: Item) -> Result | InputError:
+            try:
+                return function(item)
+            except InputError as error:
+                return error
+            finally:
+                advance()
+
+        pool = ThreadPoolExecutor(threads)
+        try:
+            return list(pool.map(attempt, items))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,174 @@
+"""A slide's pixels at any resolution, addressed in OpenSlide's level-0 frame."""
+
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+
+import cv2
+import numpy as np
+import openslide
+
+from data_prep.errors import SlideError
+from data_prep.grid import Grid, reading_blocks
+from data_prep.settings import ReadSettings
+from data_prep.slide_files import SlideHeader, open_slide_file
+from data_prep.tiff_tiles import jpeg_levels
+from data_prep.tissue import Overview, find_tissue, tissue_cells
+
+LEVEL_TOLERANCE = 1.02  # scanners write downsamples such as 4.0003
+MAX_UPSAMPLING = 4.0
+OVERVIEW_MPP = 8.0
+OVERVIEW_PX = (1024, 4096)  # bounds on the longer side
+OVERVIEW_BLOCK_PX = 2048
+SMALLEST_LOST_BLOCK_PX = 128
+
+
+class Slide:
+    """`mpp` overrides the header's µm/px; `default_mpp` applies only if the header has none."""
+
+    def __init__(
+        self, path: str | Path, mpp: float | None = None, default_mpp: float | None = None
+    ) -> None:
+        self.path = Path(path)
+        self._handle = open_slide_file(self.path)
+        header = SlideHeader.of(self._handle)
+        self.dimensions, self.bounds = header.dimensions, header.bounds
+        self.properties = header.properties
+        if header.mpp_xy and not mpp:
+            self.mpp_xy = header.mpp_xy
+        elif given := mpp or default_mpp:
+            self.mpp_xy = (given, given)
+        else:
+            raise SlideError(
+                f"{self.path} has no plausible resolution in its header. "
+                "Give its µm/px in the manifest's mpp column, or with --mpp for predict."
+            )
+        colour = self.properties.get("openslide.background-color", "FFFFFF")
+        self._background = np.frombuffer(bytes.fromhex(colour), np.uint8)
+        self._downsamples = self._handle.level_downsamples
+        self._level_sizes = self._handle.level_dimensions
+        is_plain_tiff = self.properties.get("openslide.vendor") in ("aperio", "generic-tiff")
+        self._jpeg_levels = jpeg_levels(self.path) if is_plain_tiff else {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._handle.close()
+
+    def grid(self, tile_px: int, mpp: float) -> Grid:
+        if max(self.mpp_xy) > MAX_UPSAMPLING * LEVEL_TOLERANCE * mpp:
+            raise SlideError(
+                f"{self.path} was scanned at {max(self.mpp_xy):g} µm/px, over "
+                f"{MAX_UPSAMPLING:g} times coarser than the {mpp:g} µm/px asked for. "
+                "Use a finer scan, or a model trained with a larger data.mpp."
+            )
+        mpp_x, mpp_y = self.mpp_xy
+        return Grid(self.dimensions, (tile_px * mpp / mpp_x, tile_px * mpp / mpp_y))
+
+    def tiles(self, tile_px: int, mpp: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Batches of (xy [N, 2], uint8 [N, H, W, 3]) that cover all tissue, each tile once."""
+        grid = self.grid(tile_px, mpp)
+        cells = tissue_cells(self.overview(), grid)
+        lost = 0
+        for block in reading_blocks(cells):
+            corners = grid.corners(cells[block])
+            pixels, readable = self.read_tiles(corners, grid.pitch, tile_px)
+            lost += int((~readable).sum())
+            check_lost(self.path, lost, len(cells), ReadSettings.max_lost_share)
+            if len(pixels):
+                yield corners[readable], pixels
+        if lost:
+            warnings.warn(f"{self.path}: left out {lost} unreadable tiles.", stacklevel=2)
+
+    def read_tiles(
+        self, corners: np.ndarray, extent: tuple[float, float], tile_px: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The readable squares of level-0 size `extent`, and which of `corners` they are."""
+        level = self._level_for(min(extent) / tile_px)
+        downsample = self._downsamples[level]
+        width, height = (max(round(side / downsample), 1) for side in extent)
+        interpolation = cv2.INTER_AREA if width > tile_px else cv2.INTER_LINEAR
+        pixels = np.empty((len(corners), tile_px, tile_px, 3), np.uint8)
+        readable = np.zeros(len(corners), bool)
+        count = 0
+        for index, (left, top) in enumerate(np.rint(corners / downsample).astype(int).tolist()):
+            region = self._read(level, left, top, width, height)
+            if region is not None:
+                cv2.resize(region, (tile_px, tile_px), pixels[count], interpolation=interpolation)
+                readable[index] = True
+                count += 1
+        return pixels[:count], readable
+
+    def overview(self) -> Overview:
+        """The scanned area at low power. Never the label or macro image: those can show names."""
+        x, y, width, height = self.bounds
+        longest = max(width, height)
+        side = min(np.clip(longest * self.mpp_xy[0] / OVERVIEW_MPP, *OVERVIEW_PX), longest)
+        scale = float(longest / side)
+        level = self._level_for(scale)
+        downsample = self._downsamples[level]
+        shape = max(round(height / scale), 1), max(round(width / scale), 1)
+        pixels, lost = np.empty((*shape, 3), np.uint8), np.zeros(shape, bool)
+
+        def fill(left: int, top: int, right: int, bottom: int) -> None:
+            x0, x1 = (round((x + edge * scale) / downsample) for edge in (left, right))
+            y0, y1 = (round((y + edge * scale) / downsample) for edge in (top, bottom))
+            size, window = (right - left, bottom - top), np.s_[top:bottom, left:right]
+            span = max(x1 - x0, y1 - y0)
+            if span <= OVERVIEW_BLOCK_PX or max(size) == 1:
+                region = self._read(level, x0, y0, max(x1 - x0, 1), max(y1 - y0, 1))
+                if region is not None:
+                    pixels[window] = cv2.resize(region, size, interpolation=cv2.INTER_AREA)
+                    return
+                if span <= SMALLEST_LOST_BLOCK_PX or max(size) == 1:
+                    pixels[window], lost[window] = self._background, True
+                    return
+            if size[0] >= size[1]:
+                fill(left, top, (left + right) // 2, bottom)
+                fill((left + right) // 2, top, right, bottom)
+            else:
+                fill(left, top, right, (top + bottom) // 2)
+                fill(left, (top + bottom) // 2, right, bottom)
+
+        fill(0, 0, shape[1], shape[0])
+        if lost.mean() > 0.5:
+            raise SlideError(f"{self.path} is mostly unreadable. Copy or scan it again.")
+        # What could not be read may be tissue, so its tiles are tried, and counted if they fail.
+        tissue = find_tissue(pixels, scale * self.mpp_xy[0]) | lost
+        return Overview(pixels, tissue, (x, y), scale)
+
+    def _level_for(self, downsample: float) -> int:
+        finer = np.array(self._downsamples) <= downsample * LEVEL_TOLERANCE
+        return max(int(finer.sum()) - 1, 0)
+
+    def _read(self, level: int, left: int, top: int, width: int, height: int) -> np.ndarray | None:
+        """RGB pixels, in the level's own coordinates; None where the file is damaged."""
+        size = self._level_sizes[level]
+        inside = min(left, top) >= 0 and left + width <= size[0] and top + height <= size[1]
+        if inside and size in self._jpeg_levels:
+            try:
+                return self._jpeg_levels[size].read(left, top, width, height)
+            except (ValueError, IndexError):
+                pass  # OpenSlide tells a gap, which is background, from damage
+        corner = round(left * self._downsamples[level]), round(top * self._downsamples[level])
+        try:
+            rgba = np.asarray(self._handle.read_region(corner, level, (width, height)))
+        except openslide.OpenSlideError:
+            self._handle.close()  # its errors are sticky
+            self._handle = open_slide_file(self.path)
+            return None
+        rgb = cv2.cvtColor(rgba, cv2.COLOR_RGBA2RGB)
+        if rgba[..., 3].min() == 255:
+            return rgb
+        opacity = rgba[..., 3:] / np.float32(255)
+        return np.rint(rgb * opacity + self._background * (1 - opacity)).astype(np.uint8)
+
+
+def check_lost(path: Path, lost: int, total: int, max_share: float) -> None:
+    if lost > max_share * total:
+        raise SlideError(
+            f"{path}: at least {lost} of {total} tiles are unreadable, past the limit of "
+            f"{max_share:.0%} (read.max_lost_share). Copy or scan it again."
+        )

@@ -1,0 +1,1 @@
+"""The autoencoder whose codes make up the feature polymers."""

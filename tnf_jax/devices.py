@@ -1,0 +1,83 @@
+"""Where arrays live, and running a network over any number of tiles with one compilation."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from tnf_jax.models.kernels import on_cpu
+
+CPU_BATCH_PIXELS = 32 * 64 * 64  # larger batches fall out of cache
+ACCELERATOR_BATCH = 64
+
+
+def data_mesh(devices: Sequence[Any]) -> Mesh:
+    return Mesh(np.array(devices), ("data",), axis_types=(AxisType.Auto,))
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def by_example(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec("data"))
+
+
+def keep_compilations() -> None:
+    if jax.config.jax_compilation_cache_dir is None:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(cache / "tnf_jax"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def tiles_per_device(tile_px: int) -> int:
+    return max(CPU_BATCH_PIXELS // tile_px**2, 1) if on_cpu() else ACCELERATOR_BATCH
+
+
+class Batched:
+    """`function(module, *arrays)` on this host's devices, in padded batches of one size."""
+
+    def __init__(self, function: Callable[..., Any], module: nnx.Module, per_device: int) -> None:
+        self._mesh = data_mesh(jax.local_devices())
+        self.size = per_device * self._mesh.size
+        graph, state = nnx.split(module)
+        layout = jax.tree.structure(state)
+        self.use(module)
+        self._run = jax.jit(
+            lambda weights, *arrays: function(nnx.merge(graph, layout.unflatten(weights)), *arrays)
+        )
+
+    def use(self, module: nnx.Module) -> None:
+        """Take other weights of the same shapes, without compiling again."""
+        self._weights = jax.device_put(jax.tree.leaves(nnx.state(module)), replicated(self._mesh))
+
+    def __call__(self, *arrays: np.ndarray | None) -> Any:
+        assert arrays[0] is not None
+        count = len(arrays[0])
+        with jax.set_mesh(self._mesh):
+            results = [
+                self._run(self._weights, *(self._part(array, start) for array in arrays))
+                for start in range(0, count, self.size)
+            ]
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *results)
+
+    def _part(self, array: np.ndarray | None, start: int) -> jax.Array | None:
+        if array is None:
+            return None
+        part = array[start : start + self.size]
+        if len(part) < self.size:
+            part = np.pad(part, [(0, self.size - len(part))] + [(0, 0)] * (part.ndim - 1))
+        return jax.device_put(part, by_example(self._mesh))
+
+
+def describe_devices() -> str:
+    kind = jax.devices()[0].device_kind
+    text = f"Computing on {jax.device_count()} × {kind}."
+    if on_cpu() and Path("/dev/nvidiactl").exists():
+        text += ' This machine\'s GPU is idle: install JAX for it with `pip install "jax[cuda12]"`.'
+    return text

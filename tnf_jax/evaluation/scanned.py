@@ -1,0 +1,62 @@
+"""A cohort's slides as a model saw them, beside their labels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from data_prep.cohort import Cohort, Member
+from data_prep.errors import SlideError
+from data_prep.progress import progress
+from data_prep.workers import Workers
+from tnf_jax.inference.findings import Findings
+from tnf_jax.inference.model import Model
+from tnf_jax.inference.scan import Scan
+
+
+@dataclass(frozen=True)
+class Scanned:
+    member: Member
+    scan: Scan
+    model: Model
+
+    @cached_property
+    def tiles(self) -> Findings:
+        """One finding per tile, in step with `labels`."""
+        return self.model.findings(self.member.survey, self.scan, finest=False)
+
+    @cached_property
+    def findings(self) -> Findings:
+        """As `predict` reports them."""
+        overlapped = self.scan.parts.shape[1] > 1
+        return self.model.findings(self.member.survey, self.scan) if overlapped else self.tiles
+
+    @property
+    def grade(self) -> int:
+        return int(self._as_modelled(np.array(self.member.grade)))
+
+    def labels(self, kind: str) -> np.ndarray:
+        """`kind` is "exact", "rough", or "annotated" for the labels that training takes."""
+        holder = self.member if kind == "annotated" else self.member.labels
+        return self._as_modelled(getattr(holder, kind)[self.scan.tiles])
+
+    def _as_modelled(self, grades: np.ndarray) -> np.ndarray:
+        return np.minimum(grades, 1) if self.model.card.settings.model.binary else grades
+
+
+def scan_members(
+    model: Model, members: Sequence[Member], cohort: Cohort, cache: Path, workers: Workers
+) -> list[Scanned]:
+    """A slide that fails leaves the cohort as one of its failures."""
+    scanned = []
+    with progress("Scanning slides", len(members)) as advance:
+        for member in members:
+            try:
+                scan = model.scan(member.case, member.survey, cache, workers)
+                scanned.append(Scanned(member, scan, model))
+            except SlideError as error:
+                cohort.drop({member.case.slide_id: str(error)})
+            advance()
+    return scanned

@@ -1,0 +1,164 @@
+"""From tile probabilities to what a pathologist reports: tumour, grades, foci, a diagnosis."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import shapely
+from scipy import ndimage
+from scipy.special import logit
+
+from data_prep.grid import Grid
+from tnf_jax.inference.calibration import Calibration
+
+TOUCHING = np.ones((3, 3), bool)  # corners count
+# Summed log-odds with which a patch of tiles keeps its own grade against the slide's. One tile at
+# 99.9%, or three at 91%, keep a higher grade. A lower grade needs far more, since it changes little.
+HIGHER_GRADE_EVIDENCE = np.log(999)
+LOWER_GRADE_EVIDENCE = 100.0
+
+
+def components(grid: Grid, cells: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """For each cell, the number of its connected group of chosen cells; 0 if it is not chosen."""
+    return ndimage.label(grid.raster(cells, chosen), TOUCHING)[0][cells[:, 1], cells[:, 0]]
+
+
+def log_odds(probability: np.ndarray) -> np.ndarray:
+    return logit(probability.astype(float).clip(1e-6, 1 - 1e-6))
+
+
+def outline_of(grid: Grid, cells: np.ndarray) -> shapely.Geometry:
+    """The area of some cells, in level-0 pixels, merged from each row's runs."""
+    if not len(cells):
+        return shapely.Polygon()
+    cells = cells[np.lexsort(cells.T)]
+    breaks = (np.diff(cells, axis=0) != (1, 0)).any(axis=1)
+    first, last = cells[np.r_[True, breaks]], cells[np.r_[breaks, True]]
+    far = np.minimum(grid.corners(last + 1), grid.dimensions)
+    return shapely.union_all(shapely.box(*grid.corners(first).T, *far.T))
+
+
+def pool_grades(
+    grid: Grid, cells: np.ndarray, probabilities: np.ndarray, grades: np.ndarray
+) -> np.ndarray:
+    """Tumour tiles take the slide's likeliest grade, but for foci that are clearly of another."""
+    tumour = grades > 0
+    if not tumour.any():
+        return grades
+    given_tumour = probabilities[:, 1:] / probabilities[:, 1:].sum(1, keepdims=True).clip(1e-30)
+    slide_grade = 1 + probabilities[tumour, 1:].sum(axis=0).argmax()
+    pooled = np.where(tumour, slide_grade, 0)
+    for differs, share, needed in (
+        (grades > slide_grade, given_tumour[:, slide_grade:], HIGHER_GRADE_EVIDENCE),
+        (grades < slide_grade, given_tumour[:, : slide_grade - 1], LOWER_GRADE_EVIDENCE),
+    ):
+        groups = components(grid, cells, differs & tumour)
+        evidence = np.bincount(groups, np.maximum(log_odds(share.sum(axis=1)), 0))
+        pooled = np.where((groups > 0) & (evidence[groups] >= needed), grades, pooled)
+    return pooled
+
+
+@dataclass(frozen=True)
+class Findings:
+    grid: Grid
+    cells: np.ndarray  # [N, 2]
+    probabilities: np.ndarray  # [N, K], calibrated
+    tile_mm: float  # a cell's side
+    calibration: Calibration
+    pooled: bool
+
+    @property
+    def tumour_probability(self) -> np.ndarray:
+        return self.probabilities[:, 1:].sum(axis=1)
+
+    @cached_property
+    def unpooled_grades(self) -> np.ndarray:
+        tumour = self.tumour_probability > self.calibration.tile_threshold
+        return np.where(tumour, 1 + self.probabilities[:, 1:].argmax(axis=1), 0).astype(np.int8)
+
+    @cached_property
+    def pooled_grades(self) -> np.ndarray:
+        grades = pool_grades(self.grid, self.cells, self.probabilities, self.unpooled_grades)
+        return grades.astype(np.int8)
+
+    @property
+    def grades(self) -> np.ndarray:
+        return self.pooled_grades if self.pooled else self.unpooled_grades
+
+    @property
+    def tumour_fraction(self) -> float:
+        return float((self.unpooled_grades > 0).mean())
+
+    @property
+    def is_tumour(self) -> bool:
+        return self.tumour_fraction > self.calibration.slide_threshold
+
+    @property
+    def grade(self) -> int:
+        """The predominant grade; 0 on a slide diagnosed benign."""
+        return int(np.bincount(self.grades[self.grades > 0]).argmax()) if self.is_tumour else 0
+
+    @cached_property
+    def groups(self) -> np.ndarray:
+        return components(self.grid, self.cells, self.grades > 0)
+
+    @cached_property
+    def main_group(self) -> int:
+        """The largest tumour. A slide under the threshold has none (-1), and only foci."""
+        return 1 + int(np.bincount(self.groups)[1:].argmax()) if self.is_tumour else -1
+
+    @cached_property
+    def foci(self) -> pd.DataFrame:
+        """Tumour apart from the main mass, the most convincing first, indexed by group."""
+        apart = (self.groups > 0) & (self.groups != self.main_group)
+        cells, probability = self.cells[apart], self.tumour_probability[apart]
+        gap = np.full(len(cells), np.nan)
+        if self.is_tumour:
+            main = self.grid.raster(self.cells, self.groups == self.main_group)
+            # From the cells that touch the main tumour, so that this is the gap between edges.
+            distances = ndimage.distance_transform_edt(~ndimage.binary_dilation(main, TOUCHING))
+            gap = distances[cells[:, 1], cells[:, 0]] * self.tile_mm
+        x, y = self.grid.corners(cells).T
+        evidence = log_odds(probability) - log_odds(np.array(self.calibration.tile_threshold))
+        tiles = pd.DataFrame(
+            {"x": x, "y": y, "p": probability, "gap": gap, "evidence": evidence}
+            | {"group": self.groups[apart], "grade": self.grades[apart]}
+        ).sort_values("p", ascending=False, kind="stable")
+        foci = tiles.groupby("group").agg(
+            x=("x", "first"),  # of its likeliest tile
+            y=("y", "first"),
+            tiles=("p", "size"),
+            distance_mm=("gap", "min"),
+            grade=("grade", "max"),
+            peak_probability=("p", "max"),
+            evidence=("evidence", "sum"),
+        )
+        foci.insert(3, "area_mm2", foci["tiles"] * self.tile_mm**2)
+        foci = foci.sort_values("evidence", ascending=False, kind="stable")
+        foci.insert(0, "rank", np.arange(len(foci)) + 1)
+        return foci
+
+    @property
+    def tiles(self) -> pd.DataFrame:
+        x, y = self.grid.corners(self.cells).T
+        columns = {"x": x, "y": y, "size": round(self.grid.pitch[0]), "grade": self.grades}
+        shares = self.probabilities.astype(float).round(6).T
+        return pd.DataFrame(columns | {f"p{grade}": p for grade, p in enumerate(shares)})
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        tumour = np.bincount(self.grades, minlength=self.probabilities.shape[1])[1:]
+        return {
+            "tumour_fraction": self.tumour_fraction,
+            "diagnosis": "tumour" if self.is_tumour else "benign",
+            "grade": self.grade,
+            "highest_grade": int(self.grades.max()),
+            "tumour_mm2": float(tumour.sum() * self.tile_mm**2),
+            "tissue_mm2": len(self.cells) * self.tile_mm**2,
+            "foci": len(self.foci),
+        } | {
+            f"share_grade_{grade}": float(count / max(tumour.sum(), 1))
+            for grade, count in enumerate(tumour, 1)
+        }

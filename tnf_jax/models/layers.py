@@ -1,0 +1,65 @@
+"""Layers that the networks share. Each computes in its input's precision."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array
+
+from tnf_jax.models.kernels import convolve
+
+BATCH_NORM_MOMENTUM = 0.9  # as the ImageNet weights were trained; Flax defaults to 0.99
+
+# Weights are drawn by NumPy, which spares a compilation for each shape.
+Rng = np.random.Generator
+
+
+def random_weights(shape: tuple[int, ...], gain: float, rng: Rng) -> nnx.Param:
+    scale = np.float32(np.sqrt(gain / np.prod(shape[:-1])))
+    return nnx.Param(scale * rng.standard_normal(shape, np.float32))
+
+
+def batch_norm(channels: int) -> nnx.BatchNorm:
+    return nnx.BatchNorm(channels, momentum=BATCH_NORM_MOMENTUM, rngs=nnx.Rngs(0))
+
+
+class Dense(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, rng: Rng, gain: float = 1) -> None:
+        self.kernel = random_weights((inputs, outputs), gain, rng)
+        self.bias = nnx.Param(np.zeros(outputs, np.float32))
+
+    def __call__(self, x: Array) -> Array:
+        return x.astype(jnp.float32) @ self.kernel[...] + self.bias[...][None]
+
+
+class Conv(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, size: int, stride: int, rng: Rng) -> None:
+        self.kernel = random_weights((size, size, inputs, outputs), 2, rng)
+        self.stride = stride
+
+    def __call__(self, x: Array) -> Array:
+        return convolve(x, self.kernel[...].astype(x.dtype), self.stride)
+
+
+class ConvNorm(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, size: int, stride: int, rng: Rng) -> None:
+        self.conv = Conv(inputs, outputs, size, stride, rng)
+        self.norm = batch_norm(outputs)
+
+    def __call__(self, x: Array, train: bool) -> Array:
+        return self.norm(self.conv(x), use_running_average=not train).astype(x.dtype)
+
+
+class Funnel(nnx.Module):
+    """Stride-2 convolutions, then an average pool."""
+
+    def __init__(self, widths: Sequence[int], rng: Rng) -> None:
+        self.layers = nnx.List([ConvNorm(*pair, 3, 2, rng) for pair in pairwise(widths)])
+
+    def __call__(self, x: Array, train: bool) -> Array:
+        for layer in self.layers:
+            x = jax.nn.relu(layer(x, train))
+        return x.mean(axis=(1, 2), dtype=jnp.float32)

@@ -1,0 +1,173 @@
+"""The stages in order. Each imports what it needs when it runs, so mistakes are answered at once."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from data_prep.errors import InputError
+from data_prep.manifest import Case, read_manifest
+from data_prep.progress import say
+from data_prep.workers import Workers
+from tnf_jax.workdir import Run, check_settings, exclusive, remember
+
+if TYPE_CHECKING:
+    from data_prep.cohort import Cohort
+    from tnf_jax.inference.model import Model
+
+
+class Collapsed(InputError):
+    """Training ended with a model that calls nearly everything one class."""
+
+
+def run_all(run: Run) -> None:
+    with _working(run) as (cases, workers):
+        cohort, model = _train(run, cases, workers, with_check=True)
+        if not model.card.collapsed:
+            _audit(run, cohort, model, workers)
+        _evaluate(run, cohort, model, workers)
+    _finish(run, cohort, model)
+
+
+def train_and_evaluate(run: Run) -> None:
+    """What `compare` needs of each run: no pictures and no pages."""
+    with _working(run) as (cases, workers):
+        cohort, model = _train(run, cases, workers)
+        _evaluate(run, cohort, model, workers, with_pages=False)
+    _finish(run, cohort, model)
+
+
+def check(run: Run) -> None:
+    from tnf_jax.preparation import survey
+    from tnf_jax.report.check import write_check
+
+    with _working(run, check_files=False) as (cases, workers):
+        cohort = survey(cases, run.settings, run.data_dir, workers)
+        write_check(cohort, run, workers)
+    _finish(run, cohort)
+
+
+def prepare(run: Run) -> None:
+    from tnf_jax import preparation
+
+    with _working(run) as (cases, workers):
+        cohort = preparation.survey(cases, run.settings, run.data_dir, workers)
+        preparation.prepare(cohort, run.settings, run.data_dir, workers)
+    _finish(run, cohort)
+
+
+def train(run: Run) -> None:
+    with _working(run) as (cases, workers):
+        cohort, model = _train(run, cases, workers)
+        if model.card.collapsed:
+            _evaluate(run, cohort, model, workers, with_pages=False)
+    _finish(run, cohort, model)
+
+
+def evaluate(run: Run) -> None:
+    with _working(run) as (cases, workers):
+        cohort, model = _trained(run, cases, workers)
+        _evaluate(run, cohort, model, workers)
+    _finish(run, cohort, model)
+
+
+def audit(run: Run) -> None:
+    with _working(run) as (cases, workers):
+        cohort, model = _trained(run, cases, workers)
+        if not model.card.collapsed:
+            _audit(run, cohort, model, workers)
+    _finish(run, cohort, model)
+
+
+@contextmanager
+def _working(run: Run, check_files: bool = True) -> Iterator[tuple[list[Case], Workers]]:
+    check_files &= not run.settings.read.skip_bad_slides
+    cases = read_manifest(run.manifest, need_grade=True, check_files=check_files)
+    for column in run.by:
+        if column not in cases[0].columns:
+            raise InputError(
+                f"{run.manifest} has no column {column!r} for --by, only "
+                f"{', '.join(cases[0].columns)}."
+            )
+    with exclusive(run.workdir), Workers(run.settings.read) as workers:
+        yield cases, workers
+
+
+def _train(
+    run: Run, cases: list[Case], workers: Workers, with_check: bool = False
+) -> tuple["Cohort", "Model"]:
+    check_settings(run)
+    from tnf_jax import preparation
+    from tnf_jax.devices import describe_devices, keep_compilations
+    from tnf_jax.losses import find_loss
+    from tnf_jax.models.pretrained import pretrained_backbone
+    from tnf_jax.training import stage
+    from tnf_jax.training.loop import check_batch_size
+
+    settings = run.settings
+    keep_compilations()
+    say(describe_devices())
+    # What can fail later is tried now, before hours of preparation.
+    check_batch_size(settings)
+    find_loss(settings.loss.name)
+    backbone = pretrained_backbone(settings.model)
+
+    cohort = preparation.survey(cases, settings, run.data_dir, workers)
+    if with_check:
+        from tnf_jax.report.check import write_check
+
+        write_check(cohort, run, workers)
+    prepared = preparation.prepare(cohort, settings, run.data_dir, workers)
+    remember(run)
+    return cohort, stage.train(prepared, settings, backbone, run.workdir, workers)
+
+
+def _trained(run: Run, cases: list[Case], workers: Workers) -> tuple["Cohort", "Model"]:
+    """The workdir's model with the manifest's splits, or a stored model with all slides as test."""
+    from data_prep.cohort import survey_cohort
+    from tnf_jax.inference.model import load_model
+    from tnf_jax.preparation import survey
+
+    settings = run.settings
+    reading = {"outlines.classes": settings.outlines.classes}
+    model = load_model(
+        run.model or run.workdir / "model", reading | run.overrides, allow_collapsed=not run.model
+    )
+    if run.model:
+        data = model.card.settings.data
+        return survey_cohort(cases, data, settings.outlines, run.data_dir / "cache", workers), model
+    check_settings(run)
+    return survey(cases, settings, run.data_dir, workers), model
+
+
+def _evaluate(
+    run: Run, cohort: "Cohort", model: "Model", workers: Workers, with_pages: bool = True
+) -> None:
+    from tnf_jax.evaluation.stage import evaluate
+
+    evaluation = evaluate(run, cohort, model, workers)
+    if with_pages:
+        from tnf_jax.report.cohort import write_report
+
+        write_report(run, evaluation, workers)
+
+
+def _audit(run: Run, cohort: "Cohort", model: "Model", workers: Workers) -> None:
+    from tnf_jax.evaluation.audit_files import write_audit
+
+    write_audit(run, cohort, model, workers)
+
+
+def _finish(run: Run, cohort: "Cohort", model: "Model | None" = None) -> None:
+    from tnf_jax.preparation import describe_failures
+
+    if cohort.failures:
+        message = f"These slides could not be used:\n{describe_failures(cohort)}"
+        if not run.settings.read.skip_bad_slides:
+            raise InputError(message)
+        say(message)
+    if model and model.card.collapsed:
+        raise Collapsed(
+            f"Training collapsed: the model calls nearly everything one class. "
+            f"{run.workdir / 'metrics.json'} is marked so, and `predict` refuses this model. "
+            "Train in a new workdir, with loss.guard on or for longer."
+        )

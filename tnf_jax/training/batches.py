@@ -1,0 +1,134 @@
+"""Examples from shards, and the order in which training draws them."""
+
+import resource
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, Self
+
+import grain
+import jax
+import numpy as np
+import pandas as pd
+from jax.sharding import Mesh
+
+from data_prep.dataset import Split
+from data_prep.errors import InputError
+from data_prep.records import read_record
+from data_prep.workers import usable_cores
+from tnf_jax.devices import by_example
+from tnf_jax.models.kernels import on_cpu
+
+MAX_READ_THREADS = 16
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Some of a split's records. The table's index is each one's place in the shards."""
+
+    table: pd.DataFrame
+    source: Any
+    wants_polymers: bool
+    features: np.ndarray | None = None  # stands in for the patches of the whole split
+
+    @classmethod
+    def of(cls, split: Split, wants_polymers: bool, binary: bool) -> Self:
+        with suppress(ValueError):  # every shard stays open; macOS refuses "unlimited"
+            _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        table = split.table.copy()
+        if binary:
+            columns = ["label", "reversed_label", "exact_label"]
+            table[columns] = table[columns].clip(upper=1)
+        paths = [str(shard) for shard in split.shards]
+        source = grain.sources.ArrayRecordDataSource(paths) if paths else None
+        return cls(table, source, wants_polymers)
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def where(self, chosen: np.ndarray) -> Self:
+        return replace(self, table=self.table[chosen])
+
+    def read(self, rows: np.ndarray) -> Arrays:
+        places = self.table.index.to_numpy()[rows]
+        arrays = {}
+        if self.features is None or self.wants_polymers:
+            records = [self._record(place) for place in places.tolist()]
+            arrays = {name: np.stack([record[name] for record in records]) for name in records[0]}
+        if self.features is not None:
+            arrays.pop("patch", None)
+            arrays["features"] = self.features[places]
+        if not self.wants_polymers:
+            arrays.pop("polymer", None)
+        for name in ("label", "reversed_label"):
+            arrays[name] = self.table[name].to_numpy()[rows].astype(np.int32)
+        return arrays | {"index": rows.astype(np.int32)}
+
+    def in_order(self, rows: np.ndarray, size: int = 64) -> Iterator[Arrays]:
+        return _ahead(
+            range(0, len(rows), size), lambda start: self.read(rows[start : start + size])
+        )
+
+    def _record(self, place: int) -> Arrays:
+        try:
+            return read_record(self.source[place])
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise InputError(
+                f"The shard of {self.table.at[place, 'slide_id']} is damaged ({error}). "
+                "Delete that .array_record file, and the same command writes it again."
+            ) from error
+
+
+def _ahead(keys: Sequence[int], load: Callable[[int], Any]) -> Iterator[Any]:
+    # Grain's default buffer would hold 500 whole batches.
+    threads = 1 if on_cpu() else min(usable_cores(), MAX_READ_THREADS)
+    options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads + 2)
+    return iter(grain.MapDataset.source(keys).map(load).to_iter_dataset(options))
+
+
+def epoch_order(table: pd.DataFrame, draws: int, seed: int, epoch: int) -> np.ndarray:
+    """Rows for one epoch: the classes take turns, and within a class the patients do.
+
+    Each patient's patches are dealt out before any comes again, also across epochs.
+    """
+    by_class: dict[int, list[np.ndarray]] = {}
+    groups: dict[Any, Any] = table.groupby(["label", "patient"]).indices
+    for (label, _), rows in sorted(groups.items()):
+        by_class.setdefault(int(label), []).append(rows)
+    positions = epoch * draws + np.arange(draws)
+    order = np.empty(draws, int)
+    for class_number, (label, patients) in enumerate(by_class.items()):
+        slots = np.flatnonzero(positions % len(by_class) == class_number)
+        turns = positions[slots] // len(by_class)
+        for number, rows in enumerate(patients):
+            mine = turns % len(patients) == number
+            deck = np.random.default_rng([seed, label, number]).permutation(rows)
+            order[slots[mine]] = deck[turns[mine] // len(patients) % len(deck)]
+        # Shuffled within the class, so that batches stay balanced and patients do not recur in step.
+        order[slots] = np.random.default_rng([seed, label, 2**31, epoch]).permutation(order[slots])
+    return order
+
+
+def training_batches(
+    examples: Examples, steps: range, steps_per_epoch: int, batch_size: int, seed: int, mesh: Mesh
+) -> Iterator[dict[str, jax.Array]]:
+    """A batch depends on its step alone, so a run resumes on any number of hosts."""
+    share = batch_size // jax.process_count()
+    mine = slice(jax.process_index() * share, (jax.process_index() + 1) * share)
+
+    @lru_cache(2)
+    def batches_of(epoch: int) -> np.ndarray:
+        order = epoch_order(examples.table, steps_per_epoch * batch_size, seed, epoch)
+        # Mixed within each batch too, since mixup pairs neighbours.
+        rng = np.random.default_rng([seed, epoch])
+        return rng.permuted(order.reshape(steps_per_epoch, batch_size), axis=1)
+
+    def load(step: int) -> dict[str, jax.Array]:
+        epoch, number = divmod(step, steps_per_epoch)
+        arrays = examples.read(batches_of(epoch)[number, mine])
+        return jax.make_array_from_process_local_data(by_example(mesh), arrays)
+
+    return _ahead(steps, load)

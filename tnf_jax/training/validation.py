@@ -1,0 +1,72 @@
+"""Scoring a network on shard records during and after training."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from data_prep.settings import UNKNOWN
+from tnf_jax.config import Settings
+from tnf_jax.devices import Batched, tiles_per_device
+from tnf_jax.evaluation.metrics import tile_scores
+from tnf_jax.models.tnf import Committee
+from tnf_jax.training.batches import Examples
+
+SELECTION_SCORES = ("balanced_accuracy", "tumour_recall", "specificity")
+
+
+def _probabilities(committee: Committee, inputs: jax.Array, polymers: jax.Array | None) -> Any:
+    return jax.nn.softmax(committee.classify(committee.embed(inputs), polymers))
+
+
+class Scorer:
+    """Probabilities of examples. Each host scores its share, and all get the whole."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._per_device = tiles_per_device(settings.data.tile_px)
+        self._network: Batched | None = None
+
+    def __call__(self, committee: Committee, examples: Examples) -> np.ndarray:
+        if self._network is None:
+            self._network = Batched(_probabilities, committee, self._per_device)
+        self._network.use(committee)
+        hosts, count = jax.process_count(), len(examples)
+        share = -(-count // hosts)
+        # The last host repeats a tile to fill its share, and the repeats are cut off below.
+        rows = np.minimum(jax.process_index() * share + np.arange(share), count - 1)
+        mine = np.concatenate(
+            [
+                self._network(batch.get("features", batch.get("patch")), batch.get("polymer"))
+                for batch in examples.in_order(rows)
+            ]
+        )
+        return (multihost_utils.process_allgather(mine, tiled=True) if hosts > 1 else mine)[:count]
+
+
+class Validator:
+    """Scores on a fixed sample of the val split, by exact labels where a tumour slide has some."""
+
+    def __init__(self, val: Examples, settings: Settings, classes: int) -> None:
+        self._column = "exact_label" if (val.table["exact_label"] > 0).any() else "label"
+        val = val.where(val.table[self._column].to_numpy() != UNKNOWN)
+        self._val = val.where(
+            np.random.default_rng(0).permutation(len(val)) < settings.train.val_patches
+        )
+        self._classes, self._score = classes, Scorer(settings)
+
+    def __call__(self, committee: Committee) -> dict[str, float]:
+        if not len(self._val):
+            return {}
+        probabilities = self._score(committee, self._val)
+        if not np.isfinite(probabilities).all():
+            return dict.fromkeys(SELECTION_SCORES, 0.0)
+        truth = self._val.table[self._column].to_numpy()
+        scores = tile_scores(truth, probabilities.argmax(1), 1 - probabilities[:, 0], self._classes)
+        shown = (*SELECTION_SCORES, "tumour_auc")
+        return {name: value for name in shown if (value := scores[name]) is not None}
+
+
+def selection_score(scores: dict[str, float]) -> float:
+    """Without validation data all epochs tie, and the last is kept."""
+    return sum(scores.get(name, 0.0) for name in SELECTION_SCORES)

@@ -1,0 +1,78 @@
+"""A run's folder: one run at a time, and never another run's checkpoints."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from data_prep.errors import InputError
+from data_prep.files import library_versions, read_json, write_json
+from tnf_jax.config import Settings
+from tnf_jax.config_files import flat_settings
+
+FORMAT_VERSION = 1
+# These change nothing in a checkpoint, or only through the data, which is keyed apart.
+FREE_TO_CHANGE = ("read.", "outlines.", "predict.", "train.checkpoint_steps")
+
+
+@dataclass(frozen=True)
+class Run:
+    settings: Settings
+    manifest: Path
+    workdir: Path
+    data_dir: Path
+    by: tuple[str, ...] = ()  # manifest columns to break the scores down by
+    model: Path | None = None  # a stored model to use in place of the workdir's
+    overrides: dict[str, str] = field(default_factory=dict)  # the command line's own settings
+
+
+def remembered(workdir: Path) -> dict[str, Any]:
+    """How the workdir was trained, so that later commands need only name it."""
+    file = workdir / "run.json"
+    return read_json(file) if file.is_file() else {}
+
+
+def check_settings(run: Run) -> None:
+    before = remembered(run.workdir).get("settings", {})
+    changed = [
+        f"{key} was {before[key]} and is now {value}"
+        for key, value in flat_settings(run.settings).items()
+        if before.get(key, value) != value and not key.startswith(FREE_TO_CHANGE)
+    ]
+    if changed and any((run.workdir / "train").glob("**/checkpoints/[0-9]*")):
+        raise InputError(
+            f"{run.workdir} holds a run with other settings: {'; '.join(changed)}. "
+            f"Use another --workdir; --data_dir={run.data_dir} shares the prepared data."
+        )
+
+
+def remember(run: Run) -> None:
+    inside = run.data_dir == run.workdir / "data"
+    facts = {
+        "format_version": FORMAT_VERSION,
+        "manifest": str(run.manifest.absolute()),
+        "data_dir": None if inside else str(run.data_dir.absolute()),
+        "settings": flat_settings(run.settings),
+        "libraries": library_versions(),
+    }
+    write_json(run.workdir / "run.json", facts)
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """The system frees the lock when its holder dies, however it dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".run.lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise InputError(
+            f"Another run is using {folder}. Wait for it, or use another folder."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
