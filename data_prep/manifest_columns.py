@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from data_prep.errors import InputError
@@ -95,3 +95,8 @@ def _is_one_slip(typed: str, meant: str) -> bool:
         return {word[:index] + word[index + 1 :] for index in range(len(word) + 1)}
 
     return bool(shortened(typed) & shortened(meant))
+
+
+def other_columns(row: Mapping[str, str]) -> dict[str, str]:
+    """The cells of a row that are the user's own, such as the scanner."""
+    return {name: cell for name, cell in row.items() if _column_named(name) is None}

@@ -91,11 +91,13 @@ class TrainSettings:
 
 @dataclass(frozen=True)
 class ScreenSettings:
-    by: Literal["none", "patch", "slide"] = "none"
+    by: Literal["none", "patch", "slide", "audit"] = "none"
+    epochs: int = 0  # of the preliminary model; 0 means train.epochs
     threshold: float = 0.7  # on a patch's label probability, or on a slide's accuracy
     folds: int = 0  # above 0, each patient is screened by a model that never saw that patient
 
     def __post_init__(self) -> None:
+        require(self.epochs >= 0, "screen.epochs", "at least 0")
         require(0 < self.threshold < 1, "screen.threshold", "between 0 and 1")
         require(self.folds == 0 or self.folds > 1, "screen.folds", "0 or at least 2")
 

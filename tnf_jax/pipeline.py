@@ -1,4 +1,4 @@
-"""The stages in order. Each imports what it needs when it runs, so mistakes are answered at once."""
+"""The stages in order. Each imports what it needs when it runs, so mistakes show at once."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,15 +8,12 @@ from data_prep.errors import InputError
 from data_prep.manifest import Case, read_manifest
 from data_prep.progress import say
 from data_prep.workers import Workers
+from tnf_jax.errors import Collapsed
 from tnf_jax.workdir import Run, check_settings, exclusive, remember
 
 if TYPE_CHECKING:
     from data_prep.cohort import Cohort
     from tnf_jax.inference.model import Model
-
-
-class Collapsed(InputError):
-    """Training ended with a model that calls nearly everything one class."""
 
 
 def run_all(run: Run) -> None:

@@ -39,7 +39,7 @@ class Calibration:
 def fit_tiles(
     logits: np.ndarray, labels: np.ndarray, on_tumour_slide: np.ndarray, exact: bool
 ) -> Calibration:
-    """Rough labels are fitted with their two error rates, so the result still predicts the truth."""
+    """Rough labels are fitted with their two error rates, so the result predicts the truth."""
     step = len(labels) // MAX_TILES + 1
     logits, labels, on_tumour_slide = logits[::step], labels[::step], on_tumour_slide[::step]
     tumour, score = labels > 0, tumour_logit(logits.astype(float))

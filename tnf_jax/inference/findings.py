@@ -15,7 +15,7 @@ from tnf_jax.inference.calibration import Calibration
 
 TOUCHING = np.ones((3, 3), bool)  # corners count
 # Summed log-odds with which a patch of tiles keeps its own grade against the slide's. One tile at
-# 99.9%, or three at 91%, keep a higher grade. A lower grade needs far more, since it changes little.
+# 99.9%, or three at 91%, keep a higher grade. A lower one needs far more: less is at stake.
 HIGHER_GRADE_EVIDENCE = np.log(999)
 LOWER_GRADE_EVIDENCE = 100.0
 

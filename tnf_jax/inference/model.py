@@ -73,9 +73,12 @@ class Model:
         source = features and features.is_file() and fingerprint(features)
         return digest(self.card.weights_key, survey_key, predict.views, predict.overlap, source)
 
+    def scan_file(self, case: Case, survey: Survey, cache: Path) -> Path:
+        return cache / "scans" / f"{self.scan_key(survey.key, case)}.npz"
+
     def scan(self, case: Case, survey: Survey, cache: Path, workers: Workers) -> Scan:
         """Kept in `cache`, since a pass over a cohort takes hours."""
-        file = cache / "scans" / f"{self.scan_key(survey.key, case)}.npz"
+        file = self.scan_file(case, survey, cache)
         if not file.exists():
             self._scanner(survey, workers, self._features(case)).save(file)
         return Scan.load(file)

@@ -23,7 +23,7 @@ from tnf_jax.config import Settings
 from tnf_jax.context.autoencoder import Encoder
 from tnf_jax.devices import Batched, tiles_per_device
 from tnf_jax.models.resnet import ResNet
-from tnf_jax.models.tnf import Committee
+from tnf_jax.models.tnf import Committee, looks_of
 
 POLYMERS_AT_ONCE = 256
 MIN_HEAD_BATCH = 16
@@ -50,9 +50,14 @@ class Networks(nnx.Module):
         features = self.committee.embed(self.frozen(stacked, False) if self.frozen else stacked)
         return features.reshape(views, len(patches), *features.shape[1:]).mean(axis=0)
 
-    def judge(self, features: jax.Array, polymers: jax.Array | None) -> tuple[jax.Array, Any]:
+    def judge(self, features: jax.Array, polymers: jax.Array | None) -> tuple[jax.Array, ...]:
+        """Logits, the noise head's output, and each tile's look."""
         noise = self.committee.members[0].noise(polymers, False)
-        return self.committee.classify(features, polymers), noise
+        return (
+            self.committee.classify(features, polymers),
+            jnp.full(len(features), jnp.nan) if noise is None else noise,
+            looks_of(features),
+        )
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,7 @@ class Scan:
     tiles: np.ndarray  # [N] indices into the survey's cells
     parts: np.ndarray  # [N, overlap², K] logits of each tile's parts, row by row
     noise: np.ndarray  # [N] the noise head's output, or empty
+    looks: np.ndarray  # [N, LOOK_SIZE]
 
     @property
     def logits(self) -> np.ndarray:
@@ -111,7 +117,7 @@ class Scanner:
         shifts = (_steps(overlap) - overlap // 2) / overlap
         windows = (survey.cells[:, None] + shifts).reshape(-1, 2)
         judged = self._judged(self._embedded(survey, windows, workers, features), windows)
-        order, logits, noise = (np.concatenate(parts) for parts in zip(*judged, strict=True))
+        order, logits, noise, looks = (np.concatenate(parts) for parts in zip(*judged, strict=True))
         if not np.isfinite(logits).all():
             raise SlideError(f"{survey.source}: the model's output is not finite. Train it again.")
         own = np.flatnonzero((windows[order] % 1 == 0).all(axis=1))
@@ -120,7 +126,8 @@ class Scanner:
         parts = logits[own, None]
         if overlap > 1:
             parts = _average_windows(survey.cells[tiles], windows[order], logits, overlap)
-        return Scan(tiles.astype(np.int32), parts, noise[own] if len(noise) else noise)
+        noise = noise[own] if self._settings.loss.has_noise_head else noise[:0]
+        return Scan(tiles.astype(np.int32), parts, noise, looks[own])
 
     def _embedded(
         self, survey: Survey, windows: np.ndarray, workers: Workers, features: Path | None
@@ -156,7 +163,7 @@ class Scanner:
             )
 
     def _judged(self, embedded: Iterable[tuple], windows: np.ndarray) -> Iterator[tuple]:
-        """Judge each window once all rows of its polymer are in, and forget rows no longer needed."""
+        """Judge each window once its polymer's rows are in, and forget rows no longer needed."""
         size = self._settings.polymer.size
         reach = size // 2 if self._encode else -BLOCK_CELLS
         cells, code_map = nearest_cells(windows), CodeMap(self._settings.data.tile_px, size)
@@ -173,8 +180,7 @@ class Scanner:
                     polymers = np.stack(
                         [code_map.polymer(*at) for at in cells[indices[part]].tolist()]
                     )
-                logits, noise = self._judge(features[part], polymers)
-                yield indices[part], logits, np.zeros(0, np.float32) if noise is None else noise
+                yield indices[part], *self._judge(features[part], polymers)
 
         finished_rows = 0
         for indices, features, codes in embedded:

@@ -19,6 +19,7 @@ CONTEXT_WIDTHS = (CODE_DEPTH, 64, 128, 256, 512, 512)
 ALPHA_WIDTHS = (CODE_DEPTH, 32, 64, 128, 128, 256)
 EPSILON_WIDTHS = (*ALPHA_WIDTHS, 256)  # the diagnosis paper's head has a sixth convolution
 HEAD_WIDTH = 128
+LOOK_SIZE = 32
 
 Polymers = Int8[Array, "B M M 64"]
 
@@ -33,6 +34,13 @@ class Sizes:
 
 def _scaled(polymers: Polymers) -> Array:
     return polymers.astype(compute_dtype()) / CODE_SCALE
+
+
+def looks_of(features: Float[Array, "B members F"]) -> Float[Array, "B LOOK_SIZE"]:
+    """A random projection of F_c, small enough to keep for every tile, to find look-alikes."""
+    width = features.shape[-1]
+    projection = np.random.RandomState(0).normal(size=(width, LOOK_SIZE)) / width**0.5
+    return (features[:, 0] @ projection).astype(jnp.float16)
 
 
 class NoiseHead(nnx.Module):

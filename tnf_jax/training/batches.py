@@ -107,7 +107,7 @@ def epoch_order(table: pd.DataFrame, draws: int, seed: int, epoch: int) -> np.nd
             mine = turns % len(patients) == number
             deck = np.random.default_rng([seed, label, number]).permutation(rows)
             order[slots[mine]] = deck[turns[mine] // len(patients) % len(deck)]
-        # Shuffled within the class, so that batches stay balanced and patients do not recur in step.
+        # Shuffled within the class, so that batches stay balanced.
         order[slots] = np.random.default_rng([seed, label, 2**31, epoch]).permutation(order[slots])
     return order
 

@@ -18,6 +18,7 @@ from data_prep.errors import InputError
 from data_prep.progress import progress, say
 from tnf_jax.config import Settings
 from tnf_jax.devices import data_mesh, replicated
+from tnf_jax.errors import Diverged, Preempted
 from tnf_jax.models.resnet import ResNet
 from tnf_jax.models.tnf import Committee, Sizes
 from tnf_jax.training.batches import Examples, training_batches
@@ -26,10 +27,6 @@ from tnf_jax.training.step import Learner
 from tnf_jax.training.validation import Validator, selection_score
 
 LOG_STEPS = 22
-
-
-class Preempted(InputError):
-    """The run was asked to stop, and saved its state."""
 
 
 @dataclass(frozen=True)
@@ -120,7 +117,7 @@ def _mean_metrics(pending: list[dict[str, jax.Array]], step: int) -> dict[str, f
     fetched = jax.device_get(pending)
     means = {name: float(np.mean([each[name] for each in fetched])) for name in fetched[0]}
     if not np.isfinite(means["loss"]):
-        raise InputError(
+        raise Diverged(
             f"The loss stopped being finite before step {step}. The last checkpoint is intact. "
             "Train in a new workdir with a lower train.learning_rate."
         )

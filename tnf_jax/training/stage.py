@@ -7,13 +7,11 @@ import jax
 import numpy as np
 
 from data_prep.cohort import Cohort
-from data_prep.errors import InputError
 from data_prep.files import digest, fingerprint, write_json
 from data_prep.progress import say
 from data_prep.settings import UNKNOWN
-from data_prep.spreadsheet import write_table
 from data_prep.workers import Workers
-from tnf_jax.config import LossSettings, Settings
+from tnf_jax.config import Settings
 from tnf_jax.evaluation.scanned import scan_members
 from tnf_jax.inference.calibration import Calibration, fit_slide_threshold, fit_tiles
 from tnf_jax.inference.card import Card, Provenance
@@ -25,8 +23,7 @@ from tnf_jax.models.weights import weights_digest
 from tnf_jax.preparation import Prepared, load_encoder, require_trainable
 from tnf_jax.training.batches import Examples
 from tnf_jax.training.loop import fit
-from tnf_jax.training.screening import patient_folds, screen
-from tnf_jax.training.validation import Scorer
+from tnf_jax.training.screening import screened
 
 NEAR_ZERO = 0.05
 
@@ -56,7 +53,9 @@ def train(
     given = training.features
     sizes = Sizes(classes, FEATURES[settings.model.backbone] if given is None else given.shape[1])
     if settings.screen.by != "none":
-        training = _screened(settings, sizes, backbone, training, val, folder, workdir)
+        training = screened(
+            settings, sizes, backbone, training, val, cohort, folder, workdir / "screening.csv"
+        )
     fitted = fit(settings, sizes, backbone, training, val, folder)
     write_json(workdir / "training.json", fitted.log)
 
@@ -100,36 +99,6 @@ def _examples(prepared: Prepared, name: str, settings: Settings, frozen: ResNet 
     if frozen:
         return FrozenFeatures(frozen, settings, prepared.folder / "cache").attach(examples, split)
     return attach_external(examples, prepared.cohort, settings)
-
-
-def _screened(
-    settings: Settings,
-    sizes: Sizes,
-    backbone: ResNet | None,
-    training: Examples,
-    val: Examples,
-    folder: Path,
-    workdir: Path,
-) -> Examples:
-    plain = replace(settings, loss=LossSettings(), model=replace(settings.model, context=False))
-    table, folds = training.table, settings.screen.folds
-    if table["patient"].nunique() < folds:
-        raise InputError(f"The setting screen.folds is above the number of training patients.")
-    fold_of = patient_folds(table, max(folds, 1))
-    probabilities, score = np.empty((len(table), sizes.classes)), Scorer(plain)
-    for fold in range(max(folds, 1)):
-        say(f"Preliminary model {fold + 1} of {max(folds, 1)}, for screening.")
-        taught = training.where(fold_of != fold) if folds else training
-        fitted = fit(plain, sizes, backbone, taught, val, folder / f"preliminary-{fold}")
-        probabilities[fold_of == fold] = score(fitted.committee, training.where(fold_of == fold))
-    kept = screen(table, probabilities, settings.screen)
-    probability = probabilities[np.arange(len(table)), table["label"]]
-    report = table[["slide_id", "x", "y", "label"]].assign(probability=probability, kept=kept)
-    write_table(workdir / "screening.csv", report)
-    dropped = (~report["kept"]).groupby(report["label"]).agg(["sum", "size"])
-    listed = ", ".join(f"{lost}/{total} of grade {g}" for g, lost, total in dropped.itertuples())
-    say(f"Screening dropped {listed}. See {workdir / 'screening.csv'}.")
-    return training.where(kept)
 
 
 def has_collapsed(log: dict) -> bool:

@@ -32,7 +32,7 @@ class State(NamedTuple):
     remembered: Array | None  # ELR's table, [members, training tiles, classes]
 
 
-def network_input(batch: Batch) -> Array:
+def network_input(batch: dict[str, Any]) -> Any:
     return batch["features"] if "features" in batch else batch["patch"]
 
 

@@ -5,43 +5,46 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from scipy.special import softmax
 
 from data_prep.settings import UNKNOWN
 from tnf_jax.config import Settings
 from tnf_jax.devices import Batched, tiles_per_device
 from tnf_jax.evaluation.metrics import tile_scores
-from tnf_jax.models.tnf import Committee
+from tnf_jax.models.tnf import Committee, looks_of
 from tnf_jax.training.batches import Examples
+from tnf_jax.training.step import network_input
 
 SELECTION_SCORES = ("balanced_accuracy", "tumour_recall", "specificity")
 
 
-def _probabilities(committee: Committee, inputs: jax.Array, polymers: jax.Array | None) -> Any:
-    return jax.nn.softmax(committee.classify(committee.embed(inputs), polymers))
+def _view(committee: Committee, inputs: jax.Array, polymers: jax.Array | None) -> Any:
+    features = committee.embed(inputs)
+    return committee.classify(features, polymers), looks_of(features)
 
 
 class Scorer:
-    """Probabilities of examples. Each host scores its share, and all get the whole."""
+    """The logits and looks of examples. Each host scores its share, and all get the whole."""
 
     def __init__(self, settings: Settings) -> None:
         self._per_device = tiles_per_device(settings.data.tile_px)
         self._network: Batched | None = None
 
-    def __call__(self, committee: Committee, examples: Examples) -> np.ndarray:
+    def __call__(self, committee: Committee, examples: Examples) -> list[np.ndarray]:
         if self._network is None:
-            self._network = Batched(_probabilities, committee, self._per_device)
+            self._network = Batched(_view, committee, self._per_device)
         self._network.use(committee)
         hosts, count = jax.process_count(), len(examples)
         share = -(-count // hosts)
         # The last host repeats a tile to fill its share, and the repeats are cut off below.
         rows = np.minimum(jax.process_index() * share + np.arange(share), count - 1)
-        mine = np.concatenate(
-            [
-                self._network(batch.get("features", batch.get("patch")), batch.get("polymer"))
-                for batch in examples.in_order(rows)
-            ]
-        )
-        return (multihost_utils.process_allgather(mine, tiled=True) if hosts > 1 else mine)[:count]
+        views = [
+            self._network(network_input(batch), batch.get("polymer"))
+            for batch in examples.in_order(rows, max(self._network.size, 64))
+        ]
+        mine = [np.concatenate(parts) for parts in zip(*views, strict=True)]
+        whole = multihost_utils.process_allgather(mine, tiled=True) if hosts > 1 else mine
+        return [array[:count] for array in whole]
 
 
 class Validator:
@@ -58,7 +61,7 @@ class Validator:
     def __call__(self, committee: Committee) -> dict[str, float]:
         if not len(self._val):
             return {}
-        probabilities = self._score(committee, self._val)
+        probabilities = softmax(self._score(committee, self._val)[0], axis=1)
         if not np.isfinite(probabilities).all():
             return dict.fromkeys(SELECTION_SCORES, 0.0)
         truth = self._val.table[self._column].to_numpy()

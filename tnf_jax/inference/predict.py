@@ -1,0 +1,134 @@
+"""`predict`: a folder of results per slide, and `summary.csv` over them all."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from data_prep.errors import InputError
+from data_prep.files import digest, file_name, read_json, write_json
+from data_prep.manifest import Case, read_manifest
+from data_prep.progress import progress, say
+from data_prep.slide_files import PLAUSIBLE_MPP, SLIDE_SUFFIXES
+from data_prep.spreadsheet import write_table
+from data_prep.survey import SlideSource
+from data_prep.workers import Workers
+from tnf_jax.workdir import exclusive
+
+if TYPE_CHECKING:
+    from tnf_jax.inference.model import Model
+
+MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")
+SLIDE_FILES = ("tiles.csv", "foci.csv", "heatmap.png", "regions.geojson", "viewer.html")
+WHOLE_NUMBERS = ("grade", "highest_grade", "foci")
+
+
+def find_cases(inputs: Sequence[Path]) -> list[Case]:
+    cases = []
+    for path in inputs:
+        if path.suffix.lower() in MANIFEST_SUFFIXES:
+            cases += read_manifest(path, check_files=False)
+            continue
+        files = [path]
+        if path.is_dir():
+            files = [
+                file
+                for file in sorted(path.iterdir())
+                if file.suffix.lower() in SLIDE_SUFFIXES and not file.name.startswith(".")
+            ]
+            if not files:
+                raise InputError(f"{path} holds no slides. Subfolders are not searched.")
+        cases += [Case(file.stem, file.absolute()) for file in files]
+    if not cases:
+        raise InputError("`predict` needs slides, a folder of them, or a manifest.")
+    by_name: dict[str, Case] = {}
+    for case in cases:
+        other = by_name.setdefault(file_name(case.slide_id).casefold(), case)
+        if other.slide.resolve() != case.slide.resolve():
+            raise InputError(
+                f"{other.slide} and {case.slide} would share the id {case.slide_id!r}. "
+                "List them in a manifest with a slide_id column."
+            )
+    return list(by_name.values())
+
+
+def predict(
+    model_folder: Path,
+    inputs: Sequence[Path],
+    out: Path,
+    mpp: float | None,
+    overrides: Mapping[str, Any],
+) -> None:
+    if mpp is not None and not PLAUSIBLE_MPP[0] <= mpp <= 64:
+        raise InputError(f"--mpp={mpp:g} is not a slide's µm/px: 40x is about 0.25, 20x about 0.5.")
+    cases = find_cases(inputs)
+    from tnf_jax.inference.model import load_model
+
+    model = load_model(model_folder, overrides)
+    rows = []
+    with (
+        exclusive(out),
+        Workers(model.card.settings.read) as workers,
+        progress("Predicting", len(cases)) as advance,
+    ):
+        for case in cases:
+            source = SlideSource(case.slide, case.mpp, mpp)
+            rows.append(_predict_one(model, case, source, out, workers))
+            advance()
+        _write_summary(rows, _model_key(model), out)
+    for row in rows:
+        if row["status"] == "ok" and row["notes"]:
+            say(f"{row['slide_id']}: {row['notes']}")
+    say(f"Wrote {out / 'summary.csv'}, and a viewer.html for each slide.")
+    if failed := [row for row in rows if row["status"] != "ok"]:
+        listed = "\n".join(f"  {row['slide_id']}: {row['notes']}" for row in failed)
+        raise InputError(f"{len(failed)} of {len(rows)} slides could not be judged:\n{listed}")
+
+
+def _model_key(model: "Model") -> str:
+    card = model.card
+    return digest(card.weights_key, card.calibration, card.settings.predict, card.settings.outlines)
+
+
+def _slide_folder(out: Path, slide_id: str) -> Path:
+    name = file_name(slide_id)
+    return out / (f"{name}_" if name.lower() == "summary.csv" else name)
+
+
+def _predict_one(
+    model: "Model", case: Case, source: SlideSource, out: Path, workers: Workers
+) -> dict[str, Any]:
+    from tnf_jax.report.slide_results import write_slide_results
+
+    folder, data = _slide_folder(out, case.slide_id), model.card.settings.data
+    record = folder / "result.json"
+    key = source.path.is_file() and model.scan_key(source.key(data.tile_px, data.mpp), case)
+    stamp = {"model": _model_key(model), "slide": key}
+    if all((folder / name).is_file() for name in (*SLIDE_FILES, record.name)):
+        stored = read_json(record)
+        if stored["stamp"] == stamp:
+            return stored["summary"]
+    for name in (record.name, *SLIDE_FILES):  # a stale heatmap must not outlive a failure
+        (folder / name).unlink(missing_ok=True)
+    result = model.judge(case, source, out / ".cache", workers)
+    if result.findings:
+        write_slide_results(result, model.card.settings, folder, workers)
+    write_json(record, {"stamp": stamp, "summary": result.summary})
+    return result.summary
+
+
+def _write_summary(rows: list[dict[str, Any]], model_key: str, out: Path) -> None:
+    """Slides that this model judged in earlier runs keep their rows, after those of this run."""
+    named = {row["slide_id"] for row in rows}
+    earlier = [
+        stored["summary"]
+        for stored in map(read_json, sorted(out.glob("*/result.json")))
+        if stored["stamp"]["model"] == model_key
+        and stored["summary"]["status"] == "ok"
+        and stored["summary"]["slide_id"] not in named
+    ]
+    table = pd.DataFrame(rows + earlier)
+    table = table.astype({name: "Int64" for name in WHOLE_NUMBERS if name in table})
+    table["notes"] = table.pop("notes")
+    write_table(out / "summary.csv", table.round(6))

@@ -1,0 +1,113 @@
+"""The command line: flags only. `commands.py` does the work."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import NoReturn
+
+from data_prep.errors import InputError
+
+COHORT_FLAGS = ("config", "manifest", "workdir", "data_dir")
+# Each command's summary, and the flags that it takes.
+COMMANDS = {
+    "all": ("every stage in turn (the default)", (*COHORT_FLAGS, "by")),
+    "check": ("find faults, draw tissue and outlines, size up the job", COHORT_FLAGS),
+    "prepare": ("write patches and polymers to shards", COHORT_FLAGS),
+    "train": ("train and calibrate, into WORKDIR/model", COHORT_FLAGS),
+    "evaluate": ("write metrics.json and report.html", (*COHORT_FLAGS, "model", "by")),
+    "audit": ("rank the outlines' mistakes, and correct them", (*COHORT_FLAGS, "model")),
+    "predict": ("diagnose slides, a folder or a manifest", ("model", "out", "mpp", "manifest")),
+    "compare": (
+        "one table and figure over configs, seeds, folds or values",
+        (*COHORT_FLAGS, "configs", "seeds", "folds", "sweep"),
+    ),
+    "export": ("write a model as ONNX", ("model", "out")),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See --help.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    listed = "\n".join(f"  {name:9} {summary}" for name, (summary, _) in COMMANDS.items())
+    parser = _Parser(
+        prog="tnf",
+        usage="tnf [COMMAND] [--config=NAME] [--manifest=FILE] [--config.KEY=VALUE] [SLIDE ...]",
+        description="Detect and grade tumours on whole-slide images, from rough outlines.\n"
+        f"Without a manifest, it runs a demo on generated slides.\n\ncommands:\n{listed}",
+        epilog="Any setting can be changed, as in --config.train.epochs=12: see docs/settings.md.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("words", nargs="*", help=argparse.SUPPRESS)
+    add("--config", help="a config file, or a bundled one's name (default: recommended)")
+    add("--manifest", type=_path, help="a CSV, TSV or xlsx file with a row per slide")
+    add("--workdir", type=_path, help="where results go (default: runs/CONFIG)")
+    add("--data_dir", type=_path, help="prepared data, shared by runs (default: WORKDIR/data)")
+    add("--model", type=_path, help="a model folder")
+    add("--out", type=_path, help="predict: a folder for the results; export: a file")
+    add("--mpp", type=float, help="predict: µm/px of slides whose header gives none")
+    add("--by", help="evaluate: manifest columns to break the scores down by, with commas")
+    add("--configs", help="compare: configs, with commas")
+    add("--seeds", type=int, help="compare: runs of each config (default: 1)")
+    add("--folds", type=int, help="compare: patient-grouped folds in place of the split")
+    add("--sweep", action="append", metavar="KEY=A,B", help="compare: values of a setting")
+    return parser
+
+
+def _path(text: str) -> Path:
+    if not text or "://" in text:
+        raise argparse.ArgumentTypeError("needs the path of a local or mounted file or folder")
+    return Path(text).expanduser()
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    overrides, rest, remaining = {}, [], iter(arguments)
+    for argument in remaining:
+        if argument.startswith("--config."):
+            key, equals, value = argument.removeprefix("--config.").partition("=")
+            overrides[key] = value if equals else next(remaining, "")
+        else:
+            rest.append(argument)
+    flags, unknown = _parser().parse_known_intermixed_args(rest)
+    if unknown:
+        name = unknown[0].partition("=")[0]
+        close = get_close_matches(name, [f"--{flag}" for flag in vars(flags)], n=1)
+        hint = f"--config.{name[2:]}" if "." in name else close[0] if close else "--help"
+        raise InputError(f"There is no flag {name}. Did you mean {hint}?")
+    command, *slides = vars(flags).pop("words") or ["all"]
+    if command not in COMMANDS:
+        raise InputError(f"There is no command {command!r}. Use one of: {', '.join(COMMANDS)}.")
+    if slides and command != "predict":
+        raise InputError(f"`{command}` does not take {slides[0]!r}. Give slides with --manifest.")
+    for name, given in vars(flags).items():
+        if given is not None and name not in COMMANDS[command][1]:
+            raise InputError(f"`{command}` does not take --{name}. See --help.")
+    return argparse.Namespace(**vars(flags), command=command, slides=slides, overrides=overrides)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    try:
+        flags = parse(sys.argv[1:] if arguments is None else arguments)
+        from tnf_jax.commands import run_command
+
+        run_command(flags)
+    except (InputError, OSError) as error:  # a full disk or a folder closed to us is the latter
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted. The same command resumes.", file=sys.stderr)
+        return 128 + signal.SIGINT
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,17 @@
+"""Keeping XLA's scratch memory between steps on a CPU."""
+
+import ctypes
+import platform
+
+# Options of glibc's mallopt.
+TRIM_THRESHOLD, MMAP_MAX, ARENA_MAX = -1, -4, -8
+
+
+def reuse_freed_memory() -> None:
+    """By default each step's large buffers go back to the system, and are paged in again.
+
+    This changes the whole process, so only the command line calls it, before any thread starts.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((ARENA_MAX, 1), (MMAP_MAX, 0), (TRIM_THRESHOLD, -1)):
+            ctypes.CDLL(None).mallopt(option, value)

@@ -1,0 +1,81 @@
+"""Roughly how many hours and gigabytes each stage will need on this machine."""
+
+import time
+
+import numpy as np
+import pandas as pd
+
+from data_prep.cohort import Cohort
+from data_prep.errors import SlideError
+from data_prep.polymers import polymer_shape
+from data_prep.tiles import TileReader
+from data_prep.workers import Workers
+from tnf_jax.config import Settings
+
+FLOPS_PER_PIXEL = {"resnet18": 72_500, "resnet50": 163_000, "external": 0}  # of a forward pass
+ENCODER_FLOPS_PER_PIXEL = 1_400
+SHARE_OF_PEAK = 0.4  # what a network gets of the rate of one large matrix product
+CHECKPOINT_GB = 0.2
+PROBE_TILES = 32
+
+
+def _flops_per_second() -> float:
+    import jax
+
+    from tnf_jax.models.kernels import compute_dtype, on_cpu
+
+    side = 1024 if on_cpu() else 8192
+    matrix = jax.numpy.ones((side, side), compute_dtype())
+    seconds = []
+    for _ in range(4):
+        start = time.perf_counter()
+        (matrix @ matrix).block_until_ready()
+        seconds.append(time.perf_counter() - start)
+    return SHARE_OF_PEAK * jax.local_device_count() * 2 * side**3 / min(seconds)
+
+
+def _probe_reading(cohort: Cohort, settings: Settings, workers: Workers) -> tuple[float, float]:
+    """Seconds to read a tile with all workers busy, and the bytes of an encoded patch."""
+    for member in cohort.members:
+        reader = TileReader.of(member.survey, settings.data, member.survey.colour)
+        middle = len(member.survey.cells) // 2
+        cells = member.survey.cells[middle : middle + PROBE_TILES]
+        try:
+            for count in (1, len(cells)):  # the first opens the slide
+                start = time.perf_counter()
+                blocks = list(reader.stream(workers, cells[:count], encode=np.ones(count, bool)))
+        except SlideError:
+            continue
+        sizes = [len(image) for block in blocks for image in block.encoded.values()]
+        return (time.perf_counter() - start) / len(cells) / workers.count, float(np.mean(sizes))
+    return np.nan, np.nan
+
+
+def budget(cohort: Cohort, settings: Settings, workers: Workers) -> pd.DataFrame:
+    data, train = settings.data, settings.train
+    read_s, patch_bytes = _probe_reading(cohort, settings, workers)
+    pixel_s = data.tile_px**2 / _flops_per_second()
+    forward_s = FLOPS_PER_PIXEL[settings.model.backbone] * pixel_s
+    encode_s = settings.uses_polymers * ENCODER_FLOPS_PER_PIXEL * pixel_s
+    scan_s = read_s + encode_s + forward_s * settings.predict.views * settings.predict.overlap**2
+
+    tiles = np.array([len(member.survey.cells) for member in cohort.members])
+    training = np.array([member.split == "train" for member in cohort.members])
+    patches = read = np.minimum(tiles, data.patches_per_slide)
+    if settings.uses_polymers:
+        patch_bytes += np.prod(polymer_shape(data.tile_px, settings.polymer.size))
+        read = tiles * (1 - (1 - patches / tiles) ** settings.polymer.size**2)
+    passes = 3 * training.sum() * train.draws_per_slide * train.epochs
+    passes *= 1 + (settings.screen.by != "none") * max(settings.screen.folds, 1)
+    passes *= 8 / 3 if settings.loss.name == "elr+" else 1
+    passes = patches.sum() if settings.model.on_features else passes
+    stages = {  # seconds, and bytes
+        "prepare": (read.sum() * (read_s + encode_s), patches.sum() * patch_bytes),
+        "train": (passes * forward_s, 2 * CHECKPOINT_GB * 1e9),
+        "evaluate": (tiles[~training].sum() * scan_s, (~training).sum() * 5e6),
+        "audit": (tiles[training].sum() * scan_s, tiles.sum() * 70 + training.sum() * 5e6),
+    }
+    return pd.DataFrame(
+        {"stage": name, "hours": seconds / 3600, "gigabytes": size / 1e9}
+        for name, (seconds, size) in stages.items()
+    )

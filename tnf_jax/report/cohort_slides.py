@@ -1,0 +1,75 @@
+"""Viewers for a cohort's slides, with their outlines and the audit's suspects."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from data_prep.files import digest, file_name, write_text
+from data_prep.outlines import load_outline
+from data_prep.progress import each_slide
+from data_prep.workers import Workers
+from tnf_jax.evaluation.audit import Audit
+from tnf_jax.evaluation.scanned import Scanned
+from tnf_jax.inference.findings import outline_of
+from tnf_jax.report import palette
+from tnf_jax.report.pictures import heat_raster
+from tnf_jax.report.viewer import MAX_STOPS, Layer, Stop, write_viewer
+from tnf_jax.workdir import Run
+
+
+def viewer_path(slide_id: str) -> Path:
+    return Path("slides") / file_name(slide_id) / "viewer.html"
+
+
+def write_viewers(run: Run, slides: Sequence[Scanned], workers: Workers) -> None:
+    def write(slide: Scanned) -> None:
+        member, card = slide.member, slide.model.card
+        file = run.workdir / viewer_path(member.case.slide_id)
+        scan_key = slide.model.scan_key(member.survey.key, member.case)
+        key = digest(scan_key, member.labels_key, card.calibration, card.settings.predict)
+        stamp = file.with_name(".key")
+        if not (file.exists() and stamp.exists() and stamp.read_text() == key):
+            stamp.unlink(missing_ok=True)
+            _write_one(slide, file, run, workers)
+            write_text(stamp, key)
+
+    for outcome in each_slide("Writing viewers", write, slides, workers.count):
+        if outcome is not None:
+            raise outcome
+
+
+def _write_one(slide: Scanned, file: Path, run: Run, workers: Workers) -> None:
+    case, survey = slide.member.case, slide.member.survey
+    layers, stops = [], []
+    for name, path, colour in (
+        ("Rough outline", case.annotation, palette.ROUGH),
+        ("Exact outline", case.exact_annotation, palette.EXACT),
+    ):
+        if path:
+            tumour = load_outline(path, survey.header, run.settings.outlines).tumour
+            layers.append(Layer(name, tumour, colour, shown=colour == palette.ROUGH))
+    if slide.member.has_labels:
+        audit = Audit(slide)
+        for name, chosen, colour in (
+            ("Suspect: tumour outside the outline", audit.groups > 0, palette.YELLOW),
+            ("Suspect: benign inside the outline", audit.groups < 0, palette.SKY),
+        ):
+            layers.append(
+                Layer(name, outline_of(survey.grid, audit.cells[chosen]), colour, dashed=True)
+            )
+        half_x, half_y = np.array(survey.grid.pitch) / 2
+        stops = [
+            Stop(
+                region["x"] + half_x,
+                region["y"] + half_y,
+                f"{region['kind'].capitalize()}: {region['tiles'] * survey.tile_mm2:.3f} mm², "
+                f"suspicion {region['suspicion']:.0%}",
+            )
+            for region in audit.regions.head(MAX_STOPS).to_dict("records")
+        ]
+    if len(slide.scan.noise):
+        raster = heat_raster(survey.grid, survey.cells[slide.scan.tiles], slide.scan.noise)
+        layers.append(Layer("Expected label noise", raster, shown=False, pitch=survey.grid.pitch))
+    notes = slide.model.notes(survey, slide.scan)
+    write_viewer(file, case.slide_id, survey, slide.findings, notes, workers, layers, stops)

@@ -1,0 +1,80 @@
+"""Charts for the report and for `compare`."""
+
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from tnf_jax.report.palette import BLUE, SERIES, css
+from tnf_jax.report.pictures import data_url
+
+LINE_STYLES = ("-", "--", "-.", ":")  # so that colour is never the only cue
+
+
+def figure_url(figure: Figure) -> str:
+    file = io.BytesIO()
+    figure.savefig(file, format="png", dpi=110)
+    return data_url(file.getvalue(), "png")
+
+
+def _chart(title: str, across: str, up: str = "") -> tuple[Figure, Axes]:
+    figure = Figure((4.2, 3.2), layout="constrained")
+    axes = figure.subplots()
+    axes.set(title=title, xlabel=across, ylabel=up)
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def curves(title: str, log: Sequence[Mapping], names: Mapping[str, str]) -> Figure | None:
+    """None if the log has none of `names`."""
+    table = pd.DataFrame(log)
+    present = [name for name in names if name in table]
+    if not present:
+        return None
+    figure, axes = _chart(title, "step")
+    for number, name in enumerate(present):
+        style = {"color": css(SERIES[number % len(SERIES)]), "linestyle": LINE_STYLES[number % 4]}
+        axes.plot(
+            table["step"], table[name], marker="." * (len(table) < 20), label=names[name], **style
+        )
+    if len(present) > 1:
+        axes.legend(frameon=False, fontsize="small")
+    return figure
+
+
+def confusion_figure(title: str, confusion: Sequence[Sequence[int]]) -> Figure:
+    counts = np.array(confusion)
+    shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+    figure, axes = _chart(title, "predicted grade", "labelled grade")
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    axes.set(xticks=range(len(counts)), yticks=range(len(counts)))
+    for (row, column), count in np.ndenumerate(counts):
+        shade = "white" if shares[row, column] > 0.55 else "black"
+        axes.text(column, row, f"{count:,}", ha="center", va="center", color=shade, size="small")
+    return figure
+
+
+def reliability_figure(title: str, reliability: Mapping[str, Any]) -> Figure:
+    figure, axes = _chart(title, "predicted tumour probability", "share labelled tumour")
+    axes.plot([0, 1], [0, 1], ":", color="grey")
+    axes.plot(reliability["predicted"], reliability["observed"], "o-", color=css(BLUE))
+    return figure
+
+
+def comparison_figure(summary: pd.DataFrame, scores: Mapping[str, str]) -> Figure:
+    shown = [name for name in scores if name not in ("accuracy", "sensitivity")]
+    figure = Figure((2 + 2.2 * len(shown), 1.5 + 0.3 * len(summary)), layout="constrained")
+    panels, rows = figure.subplots(1, len(shown), sharey=True), np.arange(len(summary))
+    for axes, name in zip(panels, shown, strict=True):
+        spread = 100 * summary[f"{name}_sd"].fillna(0)
+        axes.errorbar(100 * summary[name], rows, xerr=spread, fmt="o", color=css(BLUE))
+        axes.set(title=scores[name], xlabel="%")
+        axes.grid(alpha=0.3)
+    panels[0].set_yticks(rows, summary["method"], parse_math=False)
+    panels[0].set_ylim(len(rows) - 0.5, -0.5)
+    figure.suptitle(f"{summary['split'].iloc[0]} split: mean and standard deviation over runs")
+    return figure
