@@ -13,7 +13,7 @@ from data_prep.errors import SlideError
 from data_prep.grid import Grid, reading_blocks
 from data_prep.settings import ReadSettings
 from data_prep.slide_files import SlideHeader, open_slide_file
-from data_prep.tiff_tiles import jpeg_levels
+from data_prep.tiff_tiles import ZeroFilledTile, jpeg_levels
 from data_prep.tissue import Overview, find_tissue, tissue_cells
 
 LEVEL_TOLERANCE = 1.02  # scanners write downsamples such as 4.0003
@@ -150,6 +150,8 @@ class Slide:
         if inside and size in self._jpeg_levels:
             try:
                 return self._jpeg_levels[size].read(left, top, width, height)
+            except ZeroFilledTile:
+                return None
             except (ValueError, IndexError):
                 pass  # OpenSlide tells a gap, which is background, from damage
         corner = round(left * self._downsamples[level]), round(top * self._downsamples[level])

@@ -18,6 +18,10 @@ CACHE_BYTES = 32 << 20
 ADOBE_RGB_MARKER = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
 
 
+class ZeroFilledTile(Exception):
+    """As an interrupted copy leaves it. Zeros decode without complaint, also in OpenSlide."""
+
+
 class JpegLevel:
     def __init__(self, path: Path, page: tifffile.TiffPage) -> None:
         self.size = page.imagewidth, page.imagelength
@@ -32,6 +36,8 @@ class JpegLevel:
             with path.open("rb", buffering=0) as file:
                 file.seek(offsets[index] + 2)
                 data = file.read(max(lengths[index] - 2, 0))
+            if data.endswith(bytes(16)) and not data.rstrip(b"\0").endswith(b"\xff\xd9"):
+                raise ZeroFilledTile
             # Strict, since libjpeg would otherwise fill a damaged tile with grey.
             return simplejpeg.decode_jpeg(header + data, strict=True)
 

@@ -12,6 +12,7 @@ import numpy as np
 from data_prep.grid import Grid, cells_of
 
 MIN_STAIN = 5  # grey levels by which tissue is darker in green than in red and blue
+MAX_GLASS_GRAIN = 8  # grey levels, over 5 × 5 pixels
 VACUOLE_UM = 70.0  # gaps up to this wide, such as fat, belong to the tissue round them
 MIN_TISSUE_SHARE = 0.15  # of a tile; low, because a tumour may lie at the very edge
 
@@ -28,15 +29,17 @@ class Overview:
 
 
 def glass_colour(pixels: np.ndarray) -> np.ndarray:
-    """The commonest bright, nearly neutral colour; white on a slide that shows no glass."""
+    """The commonest bright, smooth, nearly neutral colour; white if a slide shows no glass."""
     sample = pixels[::4, ::4].reshape(-1, 3)
     darkest, brightest = sample.min(axis=1), sample.max(axis=1)
+    grain = cv2.morphologyEx(pixels[..., 1], cv2.MORPH_GRADIENT, np.ones((5, 5), np.uint8))
+    smooth = grain[::4, ::4].ravel() <= MAX_GLASS_GRAIN  # pale tissue has texture
     # Pure white is the fill of unscanned gaps, and says nothing of the lamp.
-    glass = sample[(darkest > 190) & (darkest < 254) & (brightest - darkest < 14)]
+    glass = sample[smooth & (darkest > 190) & (darkest < 254) & (brightest - darkest < 14)]
     if len(glass) < 0.02 * len(sample):
         return np.full(3, 255.0)
     green = glass[:, 1]
-    bright = glass[green >= np.quantile(green, 0.5)]
+    bright = glass[green >= np.quantile(green, 0.7)]
     return np.median(bright, axis=0)
 
 

@@ -78,7 +78,9 @@ def overlay(view: Overview, grid: Grid, raster: np.ndarray, opacity: float) -> n
 
 
 def rings(geometry: shapely.Geometry, tolerance: float) -> list[np.ndarray]:
-    simple = shapely.simplify(shapely.get_rings(shapely.get_parts(geometry)), tolerance, False)
+    simple = shapely.simplify(
+        shapely.get_rings(shapely.get_parts(geometry)), tolerance, preserve_topology=False
+    )
     return [points for ring in simple if len(points := shapely.get_coordinates(ring))]
 
 

@@ -21,16 +21,14 @@ def orient(images: Array, choices: Array) -> Array:
 
 
 def jitter_colour(patches: Array, strength: float, key: Array) -> Float[Array, "B H W 3"]:
-    """Vary hue, saturation, contrast, brightness and colour balance, as labs and scanners do."""
-    draws = strength * jax.random.uniform(key, (7, len(patches), 1, 1, 1), minval=-1)
+    """Vary saturation, contrast, brightness and colour balance, as labs and scanners do."""
+    draws = strength * jax.random.uniform(key, (6, len(patches), 1, 1, 1), minval=-1)
     saturation, contrast, brightness = 1 + 2 * draws[0], 1 + 2 * draws[1], 1 + draws[2]
-    balance = 1 + jnp.concatenate(list(draws[3:6]), axis=-1) / 2
+    balance = 1 + jnp.concatenate(list(draws[3:]), axis=-1) / 2
     x = patches.astype(jnp.float32)
     grey = (x[..., :1] + x[..., 1:2] + x[..., 2:]) / 3
     level = grey.mean(axis=(1, 2), keepdims=True)
-    turned = (jnp.roll(x, 1, axis=-1) - jnp.roll(x, -1, axis=-1)) / 3**0.5  # 90° round grey
-    chroma = jnp.cos(3 * draws[6]) * (x - grey) + jnp.sin(3 * draws[6]) * turned
-    x = level + contrast * (grey + saturation * chroma - level)
+    x = level + contrast * (grey + saturation * (x - grey) - level)
     return (x * brightness * balance).clip(0, 255)
 
 

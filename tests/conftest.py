@@ -1,0 +1,61 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+from data_prep.demo import write_demo_cohort
+from data_prep.settings import ReadSettings
+from data_prep.workers import Workers
+
+# Everything run in this process is sharded over four devices. Commands run apart get one.
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = ROOT.parent / "shared"
+    if not (folder / "data").is_dir():
+        pytest.skip("the real slides in ../shared are not here")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def workers():
+    with Workers(ReadSettings(workers=2)) as pool:
+        yield pool
+
+
+@pytest.fixture(scope="session")
+def tnf():
+    """Run the command line as a user does."""
+
+    def run(*arguments, expect=0):
+        command = [sys.executable, "-m", "tnf_jax.main", *map(str, arguments)]
+        environment = os.environ | {"PYTHONPATH": str(ROOT)}
+        done = subprocess.run(command, capture_output=True, text=True, env=environment)
+        assert "Traceback" not in done.stderr, done.stderr
+        assert done.returncode == expect, done.stdout + done.stderr
+        return done
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def demo(tnf, tmp_path_factory):
+    """The workdir of the README's demo."""
+    workdir = tmp_path_factory.mktemp("demo")
+    done = tnf("--config=configs/anr.py", f"--workdir={workdir}")
+    (workdir / "stdout.txt").write_text(done.stdout)
+    return workdir
+
+
+@pytest.fixture
+def cohort(tmp_path):
+    """The manifest of nine small slides, which a test may edit."""
+    return write_demo_cohort(tmp_path / "cohort", 512, {"train": 1, "val": 1, "test": 1})

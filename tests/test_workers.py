@@ -1,0 +1,58 @@
+import os
+import time
+
+import pytest
+
+from data_prep.errors import SlideError
+from data_prep.files import file_name, replacing
+from data_prep.settings import ReadSettings
+from data_prep.workers import Workers
+
+
+def decode(name):
+    if name == "crashes":
+        os.kill(os.getpid(), 9)
+    if name == "hangs":
+        time.sleep(600)
+    if name == "raises":
+        raise MemoryError
+    return name.upper()
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("crashes", "crashed"), ("hangs", "hung"), ("raises", "MemoryError")]
+)
+def test_a_failing_decoder_costs_one_task(name, words):
+    with Workers(ReadSettings(workers=1, timeout_s=2)) as workers:
+        with pytest.raises(SlideError, match=f"{name}.*{words}"):
+            workers.call(decode, name)
+        assert list(workers.map(decode, [("a",), ("b",), ("c",), ("d",)])) == list("ABCD")
+
+
+def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path):
+    file = tmp_path / "result"
+    file.write_text("old")
+    with pytest.raises(OSError, match="full"), replacing(file) as partial:
+        partial.write_text("half")
+        raise OSError("full")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_no_name_leaves_its_folder_or_collides(tmp_path):
+    names = [
+        "..",
+        ".",
+        "../x",
+        "/etc/x",
+        "a/b",
+        "a%2Fb",
+        "a\\b",
+        "é 1",
+        "x" * 400,
+        "x" * 401,
+        "a\0",
+    ]
+    paths = [tmp_path / file_name(name) for name in names]
+    for path in paths:
+        path.mkdir()
+    assert {path.resolve().parent for path in paths} == {tmp_path.resolve()}
