@@ -21,7 +21,7 @@ SLIDES_PER_GRADE = {"train": 3, "val": 1, "test": 2}
 def _blob(centre: np.ndarray, radius: float, rng: np.random.Generator) -> shapely.Polygon:
     angles = np.linspace(0, 2 * np.pi, 60, endpoint=False)
     waves = sum(np.cos(turns * angles + rng.uniform(0, 7)) / turns for turns in (2, 3, 5, 7))
-    reach = radius * (1 + 0.14 * waves)
+    reach = radius * (1 + 0.14 * np.asarray(waves))
     return shapely.Polygon(
         centre + np.column_stack([np.cos(angles), np.sin(angles)]) * reach[:, None]
     )

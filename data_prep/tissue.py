@@ -57,10 +57,10 @@ def find_tissue(pixels: np.ndarray, mpp: float) -> np.ndarray:
     black = (brightest < 45) | ((brightest < 150) & (chroma < 18))
     green_or_blue_ink = (green > red + 14) | ((blue > red + 90) & (green >= red))
     red_ink = (red > green + 130) & (blue < green + 20)
-    ink = black | green_or_blue_ink | red_ink
+    inked = (black | green_or_blue_ink | red_ink).view(np.uint8)
     # The blurred rim of a stroke has neither the ink's colour nor the glass's.
-    ink = cv2.morphologyEx(ink.view(np.uint8), cv2.MORPH_OPEN, np.ones((2, 2), np.uint8))
-    ink = cv2.dilate(ink, np.ones((5, 5), np.uint8)).view(bool) | black | green_or_blue_ink
+    strokes = cv2.morphologyEx(inked, cv2.MORPH_OPEN, np.ones((2, 2), np.uint8))
+    ink = cv2.dilate(strokes, np.ones((5, 5), np.uint8)).view(bool) | black | green_or_blue_ink
 
     stained = (purple_or_pink | brown) & darker_than_glass & ~ink
     width = round(VACUOLE_UM / mpp) | 1

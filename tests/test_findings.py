@@ -91,7 +91,8 @@ def test_without_usable_validation_data_the_papers_threshold_applies():
 
 def test_the_slide_threshold_keeps_every_tumour_slide():
     assert fit_slide_threshold([0, 0.001], [0.3]) == 0.04
-    assert 0.1 < fit_slide_threshold([0.1, 0.5], [0.3, 0.6]) < 0.2
+    assert 0.06 < fit_slide_threshold([0.06, 0.5], [0.3, 0.6]) < 0.1
+    assert fit_slide_threshold([0.4], [0.6]) == 0.1
     assert fit_slide_threshold([0, 0.05], [0.02, 0.6]) < 0.02
 
 

@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 from data_prep.errors import InputError
-from tnf_jax.config import Settings
 from tnf_jax.config_files import load_settings, make_settings
 from tnf_jax.memory import reuse_freed_memory
 from tnf_jax.workdir import Run, remembered
@@ -56,7 +56,7 @@ def run_command(flags: Namespace) -> None:
 
 def _run(flags: Namespace) -> Run:
     earlier = remembered(flags.workdir) if flags.workdir else {}
-    manifest = flags.manifest or (earlier and Path(earlier["manifest"]))
+    manifest: Any = flags.manifest or (Path(earlier["manifest"]) if earlier else None)
     if flags.model and not (flags.manifest and flags.workdir):
         raise InputError("--model needs --manifest, and a --workdir for the results.")
     if flags.model and earlier:
@@ -71,7 +71,6 @@ def _run(flags: Namespace) -> Run:
     is_demo = not manifest or (not flags.manifest and manifest == demo.absolute())
     overrides = (DEMO_SETTINGS if is_demo else {}) | flags.overrides
 
-    settings: Settings
     if earlier and not flags.config:
         overrides = flags.overrides
         settings = make_settings(earlier["settings"] | overrides)
@@ -84,4 +83,4 @@ def _run(flags: Namespace) -> Run:
         manifest = write_demo_cohort(demo.parent)
     data_dir = flags.data_dir or Path(earlier.get("data_dir") or workdir / "data")
     by = tuple(column.strip().lower() for column in (flags.by or "").split(",") if column.strip())
-    return Run(settings, Path(manifest), workdir, data_dir, by, flags.model, overrides)
+    return Run(settings, manifest, workdir, data_dir, by, flags.model, overrides)

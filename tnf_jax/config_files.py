@@ -38,7 +38,7 @@ def load_config(name: str) -> ConfigDict:
 
 
 def flatten(tree: Mapping[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in tree.items():
         if isinstance(value, Mapping):
             flat |= {f"{name}.{key}": leaf for key, leaf in flatten(value).items()}

@@ -29,7 +29,7 @@ def by_example(mesh: Mesh) -> NamedSharding:
 
 
 def keep_compilations() -> None:
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(cache / "tnf_jax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
@@ -46,7 +46,7 @@ class Batched:
         self._mesh = data_mesh(jax.local_devices())
         self.size = per_device * self._mesh.size
         graph, state = nnx.split(module)
-        layout = jax.tree.structure(state)
+        layout: Any = jax.tree.structure(state)
         self.use(module)
         self._run = jax.jit(
             lambda weights, *arrays: function(nnx.merge(graph, layout.unflatten(weights)), *arrays)

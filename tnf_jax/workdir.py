@@ -42,7 +42,8 @@ def check_settings(run: Run) -> None:
         for key, value in flat_settings(run.settings).items()
         if before.get(key, value) != value and not key.startswith(FREE_TO_CHANGE)
     ]
-    if changed and any((run.workdir / "train").glob("**/checkpoints/[0-9]*")):
+    has_model = (run.workdir / "model").exists()
+    if changed and (has_model or any((run.workdir / "train").glob("**/checkpoints/[0-9]*"))):
         raise InputError(
             f"{run.workdir} holds a run with other settings: {'; '.join(changed)}. "
             f"Use another --workdir; --data_dir={run.data_dir} shares the prepared data."

@@ -67,7 +67,7 @@ class Autoencoder(nnx.Module):
 def pretrain(tiles: UInt8[np.ndarray, "N H W 3"], steps: int) -> tuple[Encoder, list[float]]:
     """The trained encoder, and each step's reconstruction error."""
     rng = np.random.default_rng(0)
-    graph, params, statistics = nnx.split(Autoencoder(rng), nnx.Param, ...)
+    graph, *weights = nnx.split(Autoencoder(rng), nnx.Param, ...)
     optimizer = optax.adam(optax.cosine_decay_schedule(LEARNING_RATE, steps))
 
     def error(params: nnx.State, statistics: nnx.State, batch: Array) -> tuple[Array, nnx.State]:
@@ -83,7 +83,7 @@ def pretrain(tiles: UInt8[np.ndarray, "N H W 3"], steps: int) -> tuple[Encoder, 
         updates, moments = optimizer.update(slopes, moments)
         return (optax.apply_updates(params, updates), statistics, moments), loss
 
-    state = jax.jit(lambda *weights: (*weights, optimizer.init(params)))(params, statistics)
+    state = jax.jit(lambda *weights: (*weights, optimizer.init(weights[0])))(*weights)
     errors = []
     with progress("Pretraining the autoencoder", steps) as advance:
         for _ in range(steps):

@@ -57,7 +57,7 @@ def plan(
             overrides |= {"data.folds": str(folds), "data.fold": str(fold)}
         settings = load_settings(config, overrides)
         settings = replace(settings, seed=settings.seed + offset)
-        place = {"config": Path(config).stem, "values": " ".join(map("=".join, swept))}
+        place: dict = {"config": Path(config).stem, "values": " ".join(map("=".join, swept))}
         place |= {"fold": fold, "seed": settings.seed}
         method = file_name(f"{place['config']} {place['values']}".strip())
         repeat = f"fold-{fold}-seed-{settings.seed}" if folds else f"seed-{settings.seed}"

@@ -155,8 +155,12 @@ class SplitScores:
         rows = []
         for slide in self._slides:
             case = slide.member.case
-            row = {"slide_id": case.slide_id, "patient": case.patient, "split": slide.member.split}
-            row |= {"true_grade": slide.grade, **slide.findings.summary}
+            row: Scores = {"slide_id": case.slide_id, "patient": case.patient}
+            row |= {
+                "split": slide.member.split,
+                "true_grade": slide.grade,
+                **slide.findings.summary,
+            }
             row["false_foci"] = false_foci(slide)
             if case.slide_id in self._areas:
                 row |= {k: plain(v) for k, v in pixel_scores(self._areas[case.slide_id]).items()}

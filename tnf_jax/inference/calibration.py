@@ -8,7 +8,9 @@ from scipy.optimize import minimize, minimize_scalar
 from scipy.special import expit, log_softmax, logit, logsumexp, softmax
 
 PAPER_SLIDE_THRESHOLD = 0.04
-MISS_COST = 1.25  # a point of tumour recall is worth this many points of specificity
+# Validation tumours are often large, and a threshold fitted to them would miss smaller ones.
+MAX_SLIDE_THRESHOLD = 0.1
+MISS_COST = 1.5  # a point of tumour recall is worth this many points of specificity
 MIN_TILES = 20  # of tumour and of benign tissue, to fit anything
 MAX_TILES = 200_000
 
@@ -86,4 +88,5 @@ def fit_slide_threshold(benign: Sequence[float], tumour: Sequence[float]) -> flo
         return PAPER_SLIDE_THRESHOLD
     high = min(detected)
     low = max((fraction for fraction in benign if fraction < high), default=0)
-    return float(np.clip(PAPER_SLIDE_THRESHOLD, low + (high - low) / 10, (low + high) / 2))
+    fitted = np.clip(PAPER_SLIDE_THRESHOLD, low + (high - low) / 10, (low + high) / 2)
+    return min(float(fitted), MAX_SLIDE_THRESHOLD)

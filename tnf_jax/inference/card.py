@@ -89,14 +89,10 @@ class Card:
             stored = read_json(file)
             if stored["format_version"] > FORMAT_VERSION:
                 raise InputError(f"{file} was written by a newer tnf_jax. Upgrade to read it.")
-            return cls(
-                **{name: stored[name] for name in cls.__dataclass_fields__}
-                | {
-                    "settings": make_settings(stored["settings"]),
-                    "stain_target": Colour(**stored["stain_target"]),
-                    "provenance": Provenance(**stored["provenance"]),
-                    "calibration": Calibration(**stored["calibration"]),
-                }
-            )
+            stored["settings"] = make_settings(stored["settings"])
+            stored["stain_target"] = Colour(**stored["stain_target"])
+            stored["provenance"] = Provenance(**stored["provenance"])
+            stored["calibration"] = Calibration(**stored["calibration"])
+            return cls(**{name: stored[name] for name in cls.__dataclass_fields__})
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{file} is damaged ({error!r}). Copy the folder again.") from error

@@ -200,7 +200,7 @@ def _regrouped(blocks: Iterable[Block], size: int) -> Iterator[tuple[np.ndarray,
     """Whole batches across blocks, so that only a slide's last is padded."""
     held: list[Any] = []
     for block in blocks:
-        fresh = [
+        fresh: list[Any] = [
             block.indices,
             block.patches,
             block.patches if block.tiles is None else block.tiles,

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
@@ -32,7 +33,7 @@ def pretrained_backbone(settings: ModelSettings) -> ResNet | None:
                 assert variable is not None
                 if value.shape != variable.shape:
                     raise ValueError(f"{conv} has another shape")
-                variable.set_value(np.ascontiguousarray(value, np.float32))
+                variable.set_value(jnp.asarray(value, jnp.float32))
         if unused := [name for name in tensors if "conv" in name]:  # ResNet34 starts as ResNet18
             raise ValueError(f"it also has {unused[0]}")
     except (SafetensorError, KeyError, ValueError, TypeError) as error:

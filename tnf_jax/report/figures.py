@@ -37,7 +37,10 @@ def curves(title: str, log: Sequence[Mapping], names: Mapping[str, str]) -> Figu
         return None
     figure, axes = _chart(title, "step")
     for number, name in enumerate(present):
-        style = {"color": css(SERIES[number % len(SERIES)]), "linestyle": LINE_STYLES[number % 4]}
+        style: dict[str, Any] = {
+            "color": css(SERIES[number % len(SERIES)]),
+            "linestyle": LINE_STYLES[number % 4],
+        }
         axes.plot(
             table["step"], table[name], marker="." * (len(table) < 20), label=names[name], **style
         )
