@@ -1,4 +1,4 @@
-"""The recipe to pick."""
+"""The recipe to pick: a short first model audits the labels, and a second trains on the result."""
 
 from ml_collections import ConfigDict
 
@@ -7,7 +7,7 @@ from tnf_jax.config_files import default_config
 
 def get_config() -> ConfigDict:
     config = default_config()
-    config.loss.name = "mixture"
-    config.train.average_share = 0.2
+    config.screen.by = "audit"
+    config.screen.epochs = 3
     config.predict.pool_grades = True
     return config

@@ -64,7 +64,7 @@ class LossSettings:
 class TrainSettings:
     epochs: int = 8
     draws_per_slide: int = 48  # an epoch is this many patches for each training slide
-    batch_size: int = 32  # over all devices and hosts
+    batch_size: int = 32  # over all devices
     optimizer: Literal["sgd", "adam"] = "sgd"
     learning_rate: float = 0.01
     schedule: Literal["cosine", "step", "constant"] = "cosine"  # step: × 0.9 every two epochs

@@ -115,9 +115,7 @@ def epoch_order(table: pd.DataFrame, draws: int, seed: int, epoch: int) -> np.nd
 def training_batches(
     examples: Examples, steps: range, steps_per_epoch: int, batch_size: int, seed: int, mesh: Mesh
 ) -> Iterator[dict[str, jax.Array]]:
-    """A batch depends on its step alone, so a run resumes on any number of hosts."""
-    share = batch_size // jax.process_count()
-    mine = slice(jax.process_index() * share, (jax.process_index() + 1) * share)
+    """A batch depends on its step alone, so a run resumes exactly, on any number of devices."""
 
     @lru_cache(2)
     def batches_of(epoch: int) -> np.ndarray:
@@ -128,7 +126,6 @@ def training_batches(
 
     def load(step: int) -> dict[str, jax.Array]:
         epoch, number = divmod(step, steps_per_epoch)
-        arrays = examples.read(batches_of(epoch)[number, mine])
-        return jax.make_array_from_process_local_data(by_example(mesh), arrays)
+        return jax.device_put(examples.read(batches_of(epoch)[number]), by_example(mesh))
 
     return _ahead(steps, load)

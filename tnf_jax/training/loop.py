@@ -3,7 +3,8 @@
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,6 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
-from jax.experimental import multihost_utils
 from tensorboardX import SummaryWriter
 
 from data_prep.errors import InputError
@@ -87,7 +87,7 @@ def fit(
                 pending.append(metrics)
                 advance()
                 epoch, into_epoch = divmod(done, per_epoch)
-                stopping = stop_requested(done)
+                stopping = stop_requested()
                 saving = stopping or into_epoch == 0 or done % options.checkpoint_steps == 0
                 if saving or into_epoch % LOG_STEPS == 0:
                     log["train"].append(record("train", done, _mean_metrics(pending, done)))
@@ -103,7 +103,7 @@ def fit(
                     if options.keep == "last" or merits[-1] == max(merits):
                         best, log["kept_epoch"] = candidate, epoch
                 if saving:
-                    checkpoints.save(done, (state, best), jax.tree.map(lambda leaf: leaf, log))
+                    checkpoints.save(done, (state, best), deepcopy(log))
                 if stopping and done < learner.steps:
                     raise Preempted(f"Stopped and saved at step {done}. The same command resumes.")
     return Fitted(nnx.merge(graph, *_on_host(best)), log)
@@ -126,8 +126,7 @@ def _mean_metrics(pending: list[dict[str, jax.Array]], step: int) -> dict[str, f
 
 @contextmanager
 def _tensorboard(folder: Path, first_step: int) -> Iterator[Callable[..., dict[str, float]]]:
-    writes = jax.process_index() == 0
-    with SummaryWriter(str(folder), purge_step=first_step + 1, write_to_disk=writes) as writer:
+    with SummaryWriter(str(folder), purge_step=first_step + 1) as writer:
 
         def record(group: str, step: int, values: dict[str, float]) -> dict[str, float]:
             for name, value in values.items():
@@ -138,16 +137,11 @@ def _tensorboard(folder: Path, first_step: int) -> Iterator[Callable[..., dict[s
 
 
 @contextmanager
-def _stop_requests() -> Iterator[Callable[[int], bool]]:
-    """Whether SIGTERM has come. Several hosts agree on the step at which to stop."""
-    if jax.process_count() > 1:
-        yield multihost_utils.reached_preemption_sync_point
-    elif threading.current_thread() is not threading.main_thread():
-        yield lambda _: False
-    else:
-        requested = threading.Event()
-        previous = signal.signal(signal.SIGTERM, lambda *_: requested.set())
-        try:
-            yield lambda _: requested.is_set()
-        finally:
-            signal.signal(signal.SIGTERM, previous)
+def _stop_requests() -> Iterator[Callable[[], bool]]:
+    """Whether SIGTERM has come. Only the main thread can listen for it."""
+    requested = threading.Event()
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            previous = signal.signal(signal.SIGTERM, lambda *_: requested.set())
+            stack.callback(signal.signal, signal.SIGTERM, previous)
+        yield requested.is_set

@@ -7,7 +7,6 @@ corrects labels instead, and drops only those that stay in doubt.
 from dataclasses import replace
 from pathlib import Path
 
-import jax
 import numpy as np
 import pandas as pd
 from scipy.special import expit, logit, softmax
@@ -113,8 +112,7 @@ def screened(
         report = decide(table, audited_merit(table, logits, looks, cohort), screen)
     else:
         report = decide(table, label_merit(table, logits, screen.by), screen)
-    if jax.process_index() == 0:
-        write_table(report_file, report)
+    write_table(report_file, report)
     dropped = (~report["kept"]).groupby(report["label"]).agg(["sum", "size"])
     listed = ", ".join(f"{lost}/{total} of grade {g}" for g, lost, total in dropped.itertuples())
     changed = report["trained_as"] != report["label"]

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from pathlib import Path
 
-import jax
 import numpy as np
 
 from data_prep.cohort import Cohort
@@ -79,8 +78,7 @@ def train(
     if settings.predict.calibrate and not card.collapsed:
         model = _calibrated(model, cohort, workdir / "cache", workers)
         require_trainable(cohort, settings)
-    if jax.process_index() == 0:
-        model.save(model_folder)
+    model.save(model_folder)
     say(f"Wrote {model_folder}, from epoch {fitted.log['kept_epoch']}.")
     return model
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from scipy.special import softmax
 
 from data_prep.settings import UNKNOWN
@@ -24,7 +23,7 @@ def _view(committee: Committee, inputs: jax.Array, polymers: jax.Array | None) -
 
 
 class Scorer:
-    """The logits and looks of examples. Each host scores its share, and all get the whole."""
+    """The logits and looks of examples. It compiles once, whatever the weights."""
 
     def __init__(self, settings: Settings) -> None:
         self._per_device = tiles_per_device(settings.data.tile_px)
@@ -34,17 +33,11 @@ class Scorer:
         if self._network is None:
             self._network = Batched(_view, committee, self._per_device)
         self._network.use(committee)
-        hosts, count = jax.process_count(), len(examples)
-        share = -(-count // hosts)
-        # The last host repeats a tile to fill its share, and the repeats are cut off below.
-        rows = np.minimum(jax.process_index() * share + np.arange(share), count - 1)
         views = [
             self._network(network_input(batch), batch.get("polymer"))
-            for batch in examples.in_order(rows, max(self._network.size, 64))
+            for batch in examples.in_order(np.arange(len(examples)), max(self._network.size, 64))
         ]
-        mine = [np.concatenate(parts) for parts in zip(*views, strict=True)]
-        whole = multihost_utils.process_allgather(mine, tiled=True) if hosts > 1 else mine
-        return [array[:count] for array in whole]
+        return [np.concatenate(parts) for parts in zip(*views, strict=True)]
 
 
 class Validator:
