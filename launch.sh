@@ -39,7 +39,7 @@ install() {
 
 if [[ ${1:-} == test ]]; then
   shift
-  install test '[test]'
+  install test '[test,onnx]'
   cd "$root"
   exec "$venv/bin/python" -m pytest "$@"
 fi

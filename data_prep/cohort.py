@@ -34,6 +34,10 @@ class Member:
         return self.case.grade
 
     @property
+    def highest_grade(self) -> int:
+        return max(self.grade, int(self.labels.rough.max()), int(self.labels.exact.max()))
+
+    @property
     def annotated(self) -> np.ndarray:
         """The labels to train on: the exact outline stands in where there is no rough one."""
         return self.labels.rough if self.case.annotation else self.labels.exact
@@ -53,7 +57,7 @@ class Cohort:
 
     @property
     def classes(self) -> int:
-        return 1 + max(max(member.grade, int(member.annotated.max())) for member in self.members)
+        return 1 + max(member.highest_grade for member in self.members)
 
     @property
     def stain_target(self) -> Colour:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import shutil
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import distributions
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+GLIMPSES, GLIMPSE_BYTES = 8, 16_384
 MAX_NAME_BYTES = 150
 RECORDED_LIBRARIES = ("tnf-jax", "jax", "flax", "optax", "orbax-checkpoint", "openslide-bin")
 
@@ -56,10 +58,17 @@ def content_digest(path: Path | None) -> str | None:
         return hashlib.file_digest(file, "sha256").hexdigest()[:20]
 
 
-def fingerprint(path: Path) -> tuple[str, int, int]:
-    """Identify a large file without reading it, wherever it is mounted."""
-    status = path.stat()
-    return path.name, status.st_size, int(status.st_mtime)
+def fingerprint(path: Path) -> tuple[str, int, int, int]:
+    """Identify a large file without reading it through, wherever it is mounted.
+
+    Uncompressed images exported together can share name, size and time, hence the glimpses.
+    """
+    status, glimpses = path.stat(), 0
+    with path.open("rb", buffering=0) as file:
+        for glimpse in range(GLIMPSES):
+            file.seek(status.st_size * glimpse // GLIMPSES)
+            glimpses = zlib.crc32(file.read(GLIMPSE_BYTES), glimpses)
+    return path.name, status.st_size, int(status.st_mtime), glimpses
 
 
 def file_name(text: str) -> str:

@@ -38,14 +38,21 @@ class SlideSource:
     def key(self, tile_px: int, mpp: float) -> str:
         if not self.path.is_file():
             raise SlideError(f"{self.path}: no such file.")
-        return digest(VERSION, fingerprint(self.path), self.mpp, self.default_mpp, tile_px, mpp)
+        files = [self.path]
+        if self.path.suffix.lower() == ".mrxs":  # its pixels are in the companion folder
+            files += sorted(self.path.with_suffix("").glob("*.dat"))
+        try:
+            versions = [fingerprint(file) for file in files]
+        except OSError as error:
+            raise SlideError(f"{self.path} cannot be read: {error.strerror}.") from error
+        return digest(VERSION, versions, self.mpp, self.default_mpp, tile_px, mpp)
 
     def open(self) -> Slide:
-        return _open_cached(self, self.key(0, 0))
+        return _open_cached(self, self.path.stat().st_mtime_ns)
 
 
 @lru_cache(4)  # bounded, since each handle caches tens of megabytes
-def _open_cached(source: SlideSource, _file_version: str) -> Slide:
+def _open_cached(source: SlideSource, _changed_at: int) -> Slide:
     return Slide(source.path, source.mpp, source.default_mpp)
 
 

@@ -15,9 +15,12 @@ from slides import damage_tiles, tissue, write_svs
 
 import tnf_jax
 from data_prep import InputError, Slide, read_manifest, read_outline
+from data_prep.cohort import survey_cohort
+from data_prep.dataset import publish
 from data_prep.demo import write_slide
+from data_prep.manifest import Case
 from data_prep.outlines import load_outline
-from tnf_jax.inference.model import Model
+from data_prep.shards import PolymerSource, ShardWriter
 from tnf_jax.main import main
 
 JPEG_TOLERANCE, LOSSLESS_TOLERANCE = 0.05, 1e-3
@@ -75,11 +78,6 @@ def test_predict_gives_a_tile_the_probabilities_that_its_shard_does(demo, model)
 def test_and_to_rounding_from_lossless_shards_also_at_the_slides_edges(
     demo, model, tmp_path, workers
 ):
-    from data_prep.cohort import survey_cohort
-    from data_prep.dataset import publish
-    from data_prep.manifest import Case
-    from data_prep.shards import PolymerSource, ShardWriter
-
     write_slide(tmp_path / "a.tif", tissue(1450, 300), 2.0)  # all tissue, and three bands deep
     settings = model.card.settings
     data = replace(settings.data, encoding="png", patches_per_slide=60)
@@ -105,11 +103,8 @@ def test_and_to_rounding_from_lossless_shards_also_at_the_slides_edges(
 
 def test_overlapping_windows_give_a_finer_map_of_the_same_tumour(demo, model):
     whole = model.predict_slide(demo / "demo/test_1.tif").findings
-    settings = model.card.settings
-    card = replace(
-        model.card, settings=replace(settings, predict=replace(settings.predict, overlap=2))
-    )
-    fine = Model(card, model.networks).predict_slide(demo / "demo/test_1.tif").findings
+    overlapping = tnf_jax.load_model(demo / "model", {"predict.overlap": 2})
+    fine = overlapping.predict_slide(demo / "demo/test_1.tif").findings
     assert (len(fine.cells), fine.tiles["size"][0]) == (4 * len(whole.cells), 32)
     assert fine.summary["tissue_mm2"] == pytest.approx(whole.summary["tissue_mm2"])
     assert fine.tumour_fraction == pytest.approx(whole.tumour_fraction, abs=0.12)

@@ -9,7 +9,7 @@ from data_prep.errors import InputError
 from tnf_jax.config import ModelSettings, TrainSettings
 from tnf_jax.config_files import load_settings
 from tnf_jax.context.autoencoder import Encoder
-from tnf_jax.models import kernels, layers, resnet
+from tnf_jax.models import kernels, resnet
 from tnf_jax.models.pretrained import pretrained_backbone
 from tnf_jax.models.tnf import Committee, Sizes
 from tnf_jax.training.augment import augment, mix_pairs
@@ -73,7 +73,6 @@ def test_the_accelerator_path_in_bfloat16_follows_the_cpu(monkeypatch):
     patches = RNG.integers(0, 255, (1, 128, 128, 3), np.uint8)
     expected = jax.jit(lambda x: network(x, False))(patches)
     monkeypatch.setattr(kernels, "on_cpu", lambda: False)
-    assert layers.convolve is kernels.convolve
     features = jax.jit(lambda x: network(x, False))(patches)
     assert features.dtype == jnp.float32
     assert 0 < jnp.linalg.norm(features - expected) / jnp.linalg.norm(expected) < 0.02

@@ -215,3 +215,13 @@ def test_imports_go_one_way(imports, absent):
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
     assert not absent & set(loaded.stdout.split())
+
+
+def test_a_workdir_remembers_its_cohort_but_not_leave_to_skip_slides(cohort, capsys):
+    workdir = f"--workdir={cohort.parent.parent}/run"
+    cohort.with_name("val_0.tif").write_bytes(b"junk")
+    skip = "--config.read.skip_bad_slides=true"
+    assert main(["prepare", *FLAGS, f"--manifest={cohort}", workdir, skip]) == 0
+    assert main(["prepare", workdir]) == 1
+    said = capsys.readouterr()
+    assert "demo" not in said.out and "val_0" in said.err and "train_0" not in said.err

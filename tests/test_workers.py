@@ -4,7 +4,7 @@ import time
 import pytest
 
 from data_prep.errors import SlideError
-from data_prep.files import file_name, replacing
+from data_prep.files import file_name, fingerprint, replacing
 from data_prep.settings import ReadSettings
 from data_prep.workers import Workers
 
@@ -56,3 +56,13 @@ def test_no_name_leaves_its_folder_or_collides(tmp_path):
     for path in paths:
         path.mkdir()
     assert {path.resolve().parent for path in paths} == {tmp_path.resolve()}
+
+
+def test_files_of_one_name_size_and_time_are_told_apart_but_a_moved_one_is_not(tmp_path):
+    files = [tmp_path / folder / "image.tif" for folder in "abc"]
+    for file, content in zip(files, (b"one", b"two", b"one"), strict=True):
+        file.parent.mkdir()
+        file.write_bytes(content * 100_000)
+        os.utime(file, (0, 0))
+    first, other, moved = map(fingerprint, files)
+    assert first == moved != other

@@ -7,7 +7,7 @@ from typing import Any
 from data_prep.errors import InputError
 from tnf_jax.config_files import load_settings, make_settings
 from tnf_jax.memory import reuse_freed_memory
-from tnf_jax.workdir import Run, remembered
+from tnf_jax.workdir import Run, is_trained, remembered
 
 DEFAULT_CONFIG = "recommended"
 # Small enough for a laptop. The command line's own settings come on top.
@@ -59,11 +59,13 @@ def _run(flags: Namespace) -> Run:
     manifest: Any = flags.manifest or (Path(earlier["manifest"]) if earlier else None)
     if flags.model and not (flags.manifest and flags.workdir):
         raise InputError("--model needs --manifest, and a --workdir for the results.")
-    if flags.model and earlier:
+    if flags.model and is_trained(flags.workdir):
         raise InputError(
             f"{flags.workdir} holds a training run, whose results these would replace. "
             "With --model, give a --workdir of its own."
         )
+    if earlier and manifest.resolve() != Path(earlier["manifest"]).resolve():
+        earlier = {}  # another cohort does not inherit settings, least of all the demo's
     config = flags.config or DEFAULT_CONFIG
     name = "compare" if flags.command == "compare" else Path(config).stem
     workdir = flags.workdir or Path("runs") / (name if manifest else f"demo-{name}")

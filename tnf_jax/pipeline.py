@@ -9,7 +9,7 @@ from data_prep.manifest import Case, read_manifest
 from data_prep.progress import say
 from data_prep.workers import Workers
 from tnf_jax.errors import Collapsed
-from tnf_jax.workdir import Run, check_settings, exclusive, remember
+from tnf_jax.workdir import Run, check_settings, exclusive, is_trained, remember
 
 if TYPE_CHECKING:
     from data_prep.cohort import Cohort
@@ -86,6 +86,8 @@ def _working(run: Run, check_files: bool = True) -> Iterator[tuple[list[Case], W
                 f"{', '.join(cases[0].columns)}."
             )
     with exclusive(run.workdir), Workers(run.settings.read) as workers:
+        if not (run.model or is_trained(run.workdir)):
+            remember(run)
         yield cases, workers
 
 
@@ -125,14 +127,12 @@ def _trained(run: Run, cases: list[Case], workers: Workers) -> tuple["Cohort", "
     from tnf_jax.preparation import survey
 
     settings = run.settings
-    reading = {"outlines.classes": settings.outlines.classes}
-    model = load_model(
-        run.model or run.workdir / "model", reading | run.overrides, allow_collapsed=not run.model
-    )
     if run.model:
+        model = load_model(run.model, run.overrides)
         data = model.card.settings.data
         return survey_cohort(cases, data, settings.outlines, run.data_dir / "cache", workers), model
     check_settings(run)
+    model = load_model(run.workdir / "model", allow_collapsed=True).with_settings(settings)
     return survey(cases, settings, run.data_dir, workers), model
 
 

@@ -100,7 +100,7 @@ def _for_each(title: str, work: Callable, members: list[Member], cohort: Cohort)
 
 def _pretrained_encoder(cohort: Cohort, settings: Settings, cache: Path, workers: Workers) -> Path:
     """Fitted on training slides, whatever their outlines, so an edited outline leaves it be."""
-    members = sorted(cohort.part("train"), key=lambda member: member.survey.key)
+    members = sorted(cohort.part("train"), key=lambda member: member.case.slide_id)
     polymer, target = settings.polymer, cohort.stain_target
     key = digest(
         AUTOENCODER_VERSION,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 
 from data_prep.errors import InputError
 from data_prep.files import library_versions, read_json, write_json
+from data_prep.settings import ReadSettings
 from tnf_jax.config import Settings
 from tnf_jax.config_files import flat_settings
 
@@ -30,9 +31,13 @@ class Run:
 
 
 def remembered(workdir: Path) -> dict[str, Any]:
-    """How the workdir was trained, so that later commands need only name it."""
+    """What the workdir was given, so that later commands need only name it."""
     file = workdir / "run.json"
     return read_json(file) if file.is_file() else {}
+
+
+def is_trained(workdir: Path) -> bool:
+    return (workdir / "model").exists() or any((workdir / "train").glob("**/checkpoints/[0-9]*"))
 
 
 def check_settings(run: Run) -> None:
@@ -42,8 +47,7 @@ def check_settings(run: Run) -> None:
         for key, value in flat_settings(run.settings).items()
         if before.get(key, value) != value and not key.startswith(FREE_TO_CHANGE)
     ]
-    has_model = (run.workdir / "model").exists()
-    if changed and (has_model or any((run.workdir / "train").glob("**/checkpoints/[0-9]*"))):
+    if changed and is_trained(run.workdir):
         raise InputError(
             f"{run.workdir} holds a run with other settings: {'; '.join(changed)}. "
             f"Use another --workdir; --data_dir={run.data_dir} shares the prepared data."
@@ -56,7 +60,8 @@ def remember(run: Run) -> None:
         "format_version": FORMAT_VERSION,
         "manifest": str(run.manifest.absolute()),
         "data_dir": None if inside else str(run.data_dir.absolute()),
-        "settings": flat_settings(run.settings),
+        # Leave to skip bad slides is given for one command, not for good.
+        "settings": flat_settings(replace(run.settings, read=ReadSettings())),
         "libraries": library_versions(),
     }
     write_json(run.workdir / "run.json", facts)

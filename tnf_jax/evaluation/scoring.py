@@ -30,9 +30,9 @@ def _patient_numbers(slides: Sequence[Scanned]) -> np.ndarray:
 
 def _classes(slides: Sequence[Scanned]) -> int:
     """Another cohort may hold a grade that the model never saw."""
-    highest = max(max(slide.grade, slide.labels("annotated").max()) for slide in slides)
-    highest = max(highest, *(slide.labels("exact").max() for slide in slides))
-    return max(slides[0].model.card.classes, int(highest) + 1)
+    card = slides[0].model.card
+    highest = max(slide.member.highest_grade for slide in slides)
+    return card.classes if card.settings.model.binary else max(card.classes, highest + 1)
 
 
 def tile_block(slides: Sequence[Scanned], kind: str) -> Scores | None:

@@ -16,6 +16,7 @@ from data_prep.manifest import Case
 from data_prep.settings import ReadSettings
 from data_prep.survey import SlideSource, Survey
 from data_prep.workers import Workers
+from tnf_jax.config import Settings
 from tnf_jax.config_files import flat_settings, override
 from tnf_jax.context.autoencoder import Encoder
 from tnf_jax.devices import keep_compilations
@@ -62,6 +63,9 @@ class Model:
         model = Model(replace(self.card, **changes), self.networks)
         model.__dict__["_scanner"] = self._scanner
         return model
+
+    def with_settings(self, settings: Settings) -> "Model":
+        return Model(replace(self.card, settings=settings), self.networks)
 
     def save(self, folder: Path) -> None:
         with replacing(folder) as partial:

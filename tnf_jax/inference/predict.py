@@ -1,6 +1,7 @@
 """`predict`: a folder of results per slide, and `summary.csv` over them all."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -103,7 +104,9 @@ def _predict_one(
 
     folder, data = _slide_folder(out, case.slide_id), model.card.settings.data
     record = folder / "result.json"
-    key = source.path.is_file() and model.scan_key(source.key(data.tile_px, data.mpp), case)
+    key = None
+    with suppress(SlideError):  # judging the slide says what is wrong
+        key = model.scan_key(source.key(data.tile_px, data.mpp), case)
     stamp = {"model": _model_key(model), "slide": key}
     if all((folder / name).is_file() for name in (*SLIDE_FILES, record.name)):
         stored = read_json(record)

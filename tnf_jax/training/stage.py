@@ -41,7 +41,7 @@ def train(
     key = digest(data_key, settings.predict, [member.labels_key for member in cohort.part("val")])
     if (model_folder / "model.json").exists() and Card.load(model_folder).key == key:
         say(f"The model in {model_folder} is up to date.")
-        return _with_settings(load_model(model_folder, allow_collapsed=True), settings)
+        return load_model(model_folder, allow_collapsed=True).with_settings(settings)
 
     # Edited outlines train anew, beside the earlier checkpoints and not over them.
     folder = workdir / "train" / data_key
@@ -81,10 +81,6 @@ def train(
     model.save(model_folder)
     say(f"Wrote {model_folder}, from epoch {fitted.log['kept_epoch']}.")
     return model
-
-
-def _with_settings(model: Model, settings: Settings) -> Model:
-    return Model(replace(model.card, settings=settings), model.networks)
 
 
 def _examples(prepared: Prepared, name: str, settings: Settings, frozen: ResNet | None) -> Examples:

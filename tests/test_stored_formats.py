@@ -1,0 +1,46 @@
+"""What version 1 wrote must open in every later release. Never write these files anew."""
+
+import hashlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow_datasets as tfds
+from array_record.python.array_record_module import ArrayRecordReader
+from safetensors.numpy import load_file
+
+import tnf_jax
+from data_prep.records import read_record
+from tnf_jax.config_files import load_settings
+from tnf_jax.context.autoencoder import Encoder
+from tnf_jax.inference.scan import Networks
+from tnf_jax.models.tnf import Committee, Sizes
+from tnf_jax.models.weights import save_weights
+
+STORED = Path(__file__).parent / "stored" / "v1"
+
+
+def test_a_model_gives_the_probabilities_that_it_did():
+    model = tnf_jax.load_model(STORED / "model")
+    features = model.networks.embed(100 * np.eye(3, 8, dtype=np.float32), 1)
+    logits = np.asarray(model.networks.judge(features, None)[0])
+    expected = np.loadtxt(STORED / "probabilities.txt")
+    np.testing.assert_allclose(model.card.calibration.probabilities(logits), expected, atol=1e-5)
+
+
+def test_a_full_networks_weights_keep_their_names_and_shapes(tmp_path):
+    committee = Committee(load_settings("anr", {}), Sizes(5, 512))
+    save_weights(Networks(committee, Encoder(np.random.default_rng(0)), None), tmp_path / "weights")
+    layout = sorted((name, array.shape) for name, array in load_file(tmp_path / "weights").items())
+    assert hashlib.sha256(repr(layout).encode()).hexdigest()[:16] == "f0d515dfab3f1c2d"
+
+
+def test_shards_open_in_tfds_and_in_training():
+    (record,) = tfds.builder_from_directory(STORED / "data").as_data_source("train")
+    assert (record["label"], record["reversed_label"], record["x"]) == (0, 0, 0)
+    assert record["image"].mean(axis=(0, 1)) == pytest.approx((200, 100, 180), abs=2)
+    assert record["polymer"][1, 1].tolist() == list(range(64))
+    (shard,) = STORED.glob("data/*.array_record-*")
+    decoded = read_record(ArrayRecordReader(str(shard)).read())
+    np.testing.assert_array_equal(decoded["patch"], record["image"])
+    np.testing.assert_array_equal(decoded["polymer"], record["polymer"])
