@@ -16,8 +16,9 @@ EM_ROUNDS = 10
 PRIOR_TILES = 10  # the weight of the starting guesses, in tiles
 PRIOR_WRONG_INSIDE, PRIOR_WRONG_OUTSIDE = 0.2, 0.05
 WRONG_ON_HEALTHY_SLIDE = 0.002  # fixed: a pathologist called the whole slide benign
+RECENTRING = 0.5  # of the way to halfway between this slide's tumour and benign evidence
 LOOK_ALIKES, LOOK_POOL = 10, 512
-INDEPENDENT_LOOKS = 3  # look-alikes err together, so ten count as this many
+INDEPENDENT_LOOKS = 4  # look-alikes err together, so ten count as this many
 MAX_LOOK_EVIDENCE, MAX_LOOK_EVIDENCE_AGAINST_TUMOUR = 5.0, 2.0  # in log-odds
 NEIGHBOURS = np.array([[0.4, 0.8, 0.4], [0.8, 0, 0.8], [0.4, 0.8, 0.4]])  # log-odds, each
 OUTSIDE, INSIDE = "tumour outside the outline", "benign inside the outline"
@@ -61,6 +62,8 @@ def suspicion(
         odds = (
             evidence + logit(share) + ndimage.convolve(raster, NEIGHBOURS, mode="constant")[places]
         )
+        levels = [evidence @ kind / (kind.sum() + 1e-9) for kind in (tumour, 1 - tumour)]
+        odds -= RECENTRING * np.mean(levels)  # a model can lean one way on a whole slide
         if alike is not None:
             # The shares of tumour and of benign tissue that lie inside the outline.
             a, b = ((kind[inside].sum() + 1) / (kind.sum() + 2) for kind in (tumour, 1 - tumour))
