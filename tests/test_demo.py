@@ -123,6 +123,7 @@ def predicted(demo, tnf, tmp_path_factory):
     Image.fromarray(tissue(256, 256)[..., ::-1]).save(slides / "bluish.png")
     damage_tiles(write_svs(slides / "scratched.svs", tissue(640, 640)), [6])
     arguments = "predict", f"--model={folder}/model", f"--out={folder}/out", "--mpp=2", slides
+    arguments += (folder / "absent.svs",)
     done = tnf(*arguments, expect=1)
     assert "blank" in done.stderr and "broken" in done.stderr
     return folder / "out", arguments
@@ -136,7 +137,7 @@ def test_predict_reports_each_slide_as_what_it_is(predicted):
     assert verdicts["'=1+1 <script>é'\""][:2] == ["ok", "tumour"]
     assert verdicts["benign"] == ["ok", "benign", "0"]
     assert verdicts["blank"] == ["no_tissue", "", ""]
-    assert verdicts["broken"] == ["unreadable", "", ""]
+    assert verdicts["broken"] == verdicts["absent"] == ["unreadable", "", ""]
     assert "colour is far" in summary.at["bluish", "notes"]
     assert summary.at["benign", "notes"] == ""
     assert "4 of 100" in summary.at["scratched", "notes"]
@@ -267,8 +268,8 @@ def test_real_slides_and_flat_images_with_masks_go_through(shared, demo, tmp_pat
         assert main([command, *flags, "--config.data.tile_px=64", "--config.data.mpp=4"]) == 0
     assert (pd.read_csv(tmp_path / "run/check/slides.csv")["outlined_mm2"] > 5).all()
     flags = [f"--model={demo}/model", f"--out={tmp_path}/out", "--mpp=0.5"]
-    assert main(["predict", *flags, str(shared / "data/slides")]) == 0
-    assert len(pd.read_csv(tmp_path / "out/summary.csv")) == 2
+    assert main(["predict", *flags, str(shared / "data/slides"), f"{tmp_path}/m.csv"]) == 0
+    assert (pd.read_csv(tmp_path / "out/summary.csv")["status"] == "ok").sum() == 4
 
 
 @pytest.fixture(scope="module")

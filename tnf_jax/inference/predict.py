@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from data_prep.errors import InputError
+from data_prep.errors import InputError, SlideError
 from data_prep.files import digest, file_name, read_json, write_json
 from data_prep.manifest import Case, read_manifest
 from data_prep.progress import progress, say
