@@ -14,7 +14,9 @@ from tnf_jax.models.tnf import Committee, looks_of
 from tnf_jax.training.batches import Examples
 from tnf_jax.training.step import network_input
 
-SELECTION_SCORES = ("balanced_accuracy", "tumour_recall", "specificity")
+# Recall and specificity are left to calibration, which sets the threshold afterwards.
+SELECTION_SCORES = ("balanced_accuracy", "tumour_auc")
+LOGGED_SCORES = (*SELECTION_SCORES, "tumour_recall", "specificity")
 
 
 def _view(committee: Committee, inputs: jax.Array, polymers: jax.Array | None) -> Any:
@@ -56,11 +58,10 @@ class Validator:
             return {}
         probabilities = softmax(self._score(committee, self._val)[0], axis=1)
         if not np.isfinite(probabilities).all():
-            return dict.fromkeys(SELECTION_SCORES, 0.0)
+            return dict.fromkeys(LOGGED_SCORES, 0.0)
         truth = self._val.table[self._column].to_numpy()
         scores = tile_scores(truth, probabilities.argmax(1), 1 - probabilities[:, 0], self._classes)
-        shown = (*SELECTION_SCORES, "tumour_auc")
-        return {name: value for name in shown if (value := scores[name]) is not None}
+        return {name: value for name in LOGGED_SCORES if (value := scores[name]) is not None}
 
 
 def selection_score(scores: dict[str, float]) -> float:
