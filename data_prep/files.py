@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from data_prep.errors import InputError
+
 GLIMPSES, GLIMPSE_BYTES = 8, 16_384
 MAX_NAME_BYTES = 150
 RECORDED_LIBRARIES = ("tnf-jax", "jax", "flax", "optax", "orbax-checkpoint", "openslide-bin")
@@ -54,8 +56,11 @@ def digest(*inputs: Any) -> str:
 def content_digest(path: Path | None) -> str | None:
     if path is None:
         return None
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:20]
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:20]
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Correct its path in the manifest.") from error
 
 
 def fingerprint(path: Path) -> tuple[str, int, int, int]:

@@ -4,6 +4,7 @@ The children are fresh interpreters. Unlike multiprocessing's, they do not impor
 script again, so it needs no `__main__` guard.
 """
 
+import errno
 import os
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from data_prep.settings import ReadSettings
 Result = TypeVar("Result")
 MAX_DEFAULT_WORKERS = 32
 START_TIMEOUT_S = 120
+CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)  # no slide's fault, so these end the run
 
 
 def usable_cores() -> int:
@@ -96,7 +98,7 @@ class Workers:
                 if not child.connection.poll(timeout_s):
                     raise TimeoutError
                 outcome = child.connection.recv()
-        except (EOFError, ConnectionError, TimeoutError) as error:
+        except (EOFError, OSError) as error:
             if child is not None:
                 child.stop()
                 self._children.discard(child)
@@ -108,7 +110,7 @@ class Workers:
             ) from None
         finally:
             self._idle.put(child)
-        if isinstance(outcome, InputError):
+        if isinstance(outcome, InputError | OSError):
             raise outcome
         return outcome
 
@@ -123,6 +125,8 @@ def _serve(connection: Connection) -> None:
             outcome = error
         except Exception as error:  # decoders raise all sorts on a damaged file
             outcome = SlideError(f"{arguments[0]} could not be read: {error!r}")
+            if getattr(error, "errno", None) in CANNOT_WRITE:
+                outcome = error
         connection.send(outcome)
 
 

@@ -97,6 +97,7 @@ def test_check_names_every_fault_in_one_pass_and_training_waits_to_be_told(cohor
     folder, workdir = cohort.parent, cohort.parent.parent / "run"
     (folder / "val_0.tif").write_bytes(b"not a slide")
     (folder / "test_0.tif").unlink()
+    (folder / "val_2_annotation.geojson").unlink()
     write_shape(folder / "val_1_annotation.geojson", shapely.box(5000, 5000, 5400, 5400))
     write_shape(folder / "test_1_annotation.geojson", shapely.Point(5, 5))
     model_made = [Region(shapely.box(130, 130, 380, 380), "Tumor", (0, 0, 0))]
@@ -107,10 +108,12 @@ def test_check_names_every_fault_in_one_pass_and_training_waits_to_be_told(cohor
     for words in ("not a slide", "no such file", "off the tissue", "no tumour", "made by a model"):
         assert words in message
     table = pd.read_csv(workdir / "check/slides.csv")
-    assert (table["status"] == "ok").sum() == len(list((workdir / "check").glob("*.png"))) == 4
+    assert (table["status"] == "ok").sum() == len(list((workdir / "check").glob("*.png"))) == 3
+    assert "val_2_annotation.geojson" in message
     assert (pd.read_csv(workdir / "check/budget.csv")["gigabytes"] > 0).all()
 
-    (folder / "test_0.tif").write_bytes(b"")
+    for name in ("test_0.tif", "val_2_annotation.geojson"):
+        (folder / name).write_bytes(b"")
     assert main(["prepare", *flags]) == 1
     assert not list(workdir.glob("data/**/*.array_record"))
     assert main(["prepare", *flags, "--config.read.skip_bad_slides=true"]) == 0

@@ -1,3 +1,4 @@
+import errno
 import os
 import time
 
@@ -16,6 +17,8 @@ def decode(name):
         time.sleep(600)
     if name == "raises":
         raise MemoryError
+    if name == "fills the disk":
+        raise OSError(errno.ENOSPC, "No space left")
     return name.upper()
 
 
@@ -27,6 +30,11 @@ def test_a_failing_decoder_costs_one_task(name, words):
         with pytest.raises(SlideError, match=f"{name}.*{words}"):
             workers.call(decode, name)
         assert list(workers.map(decode, [("a",), ("b",), ("c",), ("d",)])) == list("ABCD")
+
+
+def test_a_full_disk_is_not_blamed_on_a_slide(workers):
+    with pytest.raises(OSError, match="No space"):
+        workers.call(decode, "fills the disk")
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path):
