@@ -68,12 +68,21 @@ def main() -> None:
         from cleanlab.rank import get_label_quality_scores
 
         tiles = truth.merge(out_of_fold(flags.cohort, flags.workdir), on=TILE, how="left")
-        labels, probabilities = tiles["annotated"].to_numpy(), tiles.filter(regex=r"^p\d").values
-        flagged = find_label_issues(labels, probabilities, n_jobs=1)
-        suggested = np.where(flagged, probabilities.argmax(axis=1), labels)
-        for method in ("self_confidence", "normalized_margin"):
-            quality = get_label_quality_scores(labels, probabilities, method=method)
-            report(f"cleanlab, {method}", tiles, -quality, suggested)
+        grades, probabilities = tiles["annotated"].to_numpy(), tiles.filter(regex=r"^p\d").values
+        quality = get_label_quality_scores(grades, probabilities)
+        flagged = find_label_issues(grades, probabilities, n_jobs=1)
+        report("cleanlab", tiles, -quality, np.where(flagged, probabilities.argmax(1), grades))
+
+        # It does better if told, as our audit is, that only tumour slides have wrong labels,
+        # and only between tumour and benign.
+        inside = (grades > 0).astype(int)
+        probabilities = np.column_stack([probabilities[:, 0], 1 - probabilities[:, 0]])
+        quality = get_label_quality_scores(inside, probabilities)
+        flagged = find_label_issues(inside, probabilities, n_jobs=1)
+        slide_grade = tiles.groupby("slide_id")["annotated"].transform("max")
+        suggested = np.where(flagged, (1 - inside) * slide_grade, grades)
+        quality[slide_grade == 0] = 1
+        report("cleanlab, two classes", tiles, -quality, suggested)
 
 
 if __name__ == "__main__":
