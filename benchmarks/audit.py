@@ -73,7 +73,7 @@ def main() -> None:
         flagged = find_label_issues(grades, probabilities, n_jobs=1)
         report("cleanlab", tiles, -quality, np.where(flagged, probabilities.argmax(1), grades))
 
-        # It does better if told, as our audit is, that only tumour slides have wrong labels,
+        # Then tell it, as our audit is told, that only tumour slides have wrong labels,
         # and only between tumour and benign.
         inside = (grades > 0).astype(int)
         probabilities = np.column_stack([probabilities[:, 0], 1 - probabilities[:, 0]])

@@ -110,7 +110,8 @@ def test_check_names_every_fault_in_one_pass_and_training_waits_to_be_told(cohor
     table = pd.read_csv(workdir / "check/slides.csv")
     assert (table["status"] == "ok").sum() == len(list((workdir / "check").glob("*.png"))) == 3
     assert "val_2_annotation.geojson" in message
-    assert (pd.read_csv(workdir / "check/budget.csv")["gigabytes"] > 0).all()
+    needs = pd.read_csv(workdir / "check/budget.csv", index_col="stage")["gigabytes"]
+    assert needs["prepare"] > needs["evaluate"] == 0  # only training slides are left
 
     for name in ("test_0.tif", "val_2_annotation.geojson"):
         (folder / name).write_bytes(b"")
