@@ -315,6 +315,9 @@ def test_the_report_draws_its_pictures_and_links_to_a_viewer_that_works(demo, pa
     page.get_by_label("Tumour probability").uncheck()
     assert page.locator("#layer-1").is_hidden()
     for tour in ("Foci", "Suspect regions"):
+        viewers = sorted(demo.glob("slides/*/viewer.html"))
+        toured = (file for file in viewers if f'data-tour="{tour}"' in file.read_text("utf-8"))
+        page.goto(next(toured).as_uri())
         section = page.locator(f"[data-tour='{tour}']")
         section.get_by_text("Next").click()
         assert section.locator(".count").inner_text().startswith("1 of")

@@ -73,7 +73,7 @@ def test_the_accelerator_path_in_bfloat16_follows_the_cpu(monkeypatch):
     patches = RNG.integers(0, 255, (1, 128, 128, 3), np.uint8)
     expected = jax.jit(lambda x: network(x, False))(patches)
     monkeypatch.setattr(kernels, "on_cpu", lambda: False)
-    features = jax.jit(lambda x: network(x, False))(patches)
+    features = network(patches, False)  # not jitted: JAX 0.12 fuses bfloat16 wrongly on a CPU
     assert features.dtype == jnp.float32
     assert 0 < jnp.linalg.norm(features - expected) / jnp.linalg.norm(expected) < 0.02
 
