@@ -6,7 +6,7 @@ from typing import Any
 
 from data_prep.errors import InputError
 from tnf_jax.config_files import load_settings, make_settings
-from tnf_jax.memory import reuse_freed_memory
+from tnf_jax.memory import MAX_TILE_PX_FOR_REUSE, reuse_freed_memory
 from tnf_jax.workdir import Run, is_trained, remembered
 
 DEFAULT_CONFIG = "recommended"
@@ -26,7 +26,6 @@ DEMO_SETTINGS = {
 
 
 def run_command(flags: Namespace) -> None:
-    reuse_freed_memory()
     if flags.command in ("predict", "export"):
         for name in ("model", "out"):
             if getattr(flags, name) is None:
@@ -35,6 +34,7 @@ def run_command(flags: Namespace) -> None:
     if flags.command == "predict":
         from tnf_jax.inference.predict import predict
 
+        reuse_freed_memory()
         inputs = [*map(Path, flags.slides), *filter(None, [flags.manifest])]
         predict(flags.model, inputs, flags.out, flags.mpp, flags.overrides)
     elif flags.command == "export":
@@ -78,6 +78,8 @@ def _run(flags: Namespace) -> Run:
         settings = make_settings(earlier["settings"] | overrides)
     else:
         settings = load_settings(config, overrides)
+    if settings.data.tile_px <= MAX_TILE_PX_FOR_REUSE:
+        reuse_freed_memory()
     if is_demo:
         print(f"No manifest given, so this is the demo, on generated slides in {demo.parent}.")
         from data_prep.demo import write_demo_cohort

@@ -5,6 +5,8 @@ import platform
 
 # Options of glibc's mallopt.
 TRIM_THRESHOLD, MMAP_MAX, ARENA_MAX = -1, -4, -8
+# Training on larger tiles takes gigabytes of scratch, and each fragmented copy of it would stay.
+MAX_TILE_PX_FOR_REUSE = 128
 
 
 def reuse_freed_memory() -> None:

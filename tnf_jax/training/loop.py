@@ -19,6 +19,7 @@ from data_prep.progress import progress, say
 from tnf_jax.config import Settings
 from tnf_jax.devices import data_mesh, replicated
 from tnf_jax.errors import Diverged, Preempted
+from tnf_jax.models.kernels import on_cpu
 from tnf_jax.models.resnet import ResNet
 from tnf_jax.models.tnf import Committee, Sizes
 from tnf_jax.training.batches import Examples, training_batches
@@ -84,6 +85,8 @@ def fit(
             for done, batch in enumerate(batches, first + 1):
                 with jax.set_mesh(mesh):
                     state, metrics = update(state, batch)
+                if on_cpu():  # a queued step would hold its scratch memory while it waits
+                    jax.block_until_ready(state)
                 pending.append(metrics)
                 advance()
                 epoch, into_epoch = divmod(done, per_epoch)
